@@ -1,0 +1,34 @@
+"""LatentGuard: guardrails that read a language model's hidden states."""
+
+from typing import TYPE_CHECKING
+
+from guardrail.errors import AuditError, GuardError, InputError, ModelError, PolicyError
+from guardrail.policy.loading import load_policy
+from guardrail.policy.schema import Policy
+from guardrail.replies import Check, Chunk, Reply
+
+if TYPE_CHECKING:
+    from guardrail.guard import LatentGuard
+
+__all__ = [
+    "AuditError",
+    "Check",
+    "Chunk",
+    "GuardError",
+    "InputError",
+    "LatentGuard",
+    "ModelError",
+    "Policy",
+    "PolicyError",
+    "Reply",
+    "load_policy",
+]
+
+
+def __getattr__(name: str) -> object:
+    # The guard brings in torch, which takes seconds. Policies and audit logs don't need it.
+    if name == "LatentGuard":
+        from guardrail.guard import LatentGuard
+
+        return LatentGuard
+    raise AttributeError(f"module 'guardrail' has no attribute '{name}'")

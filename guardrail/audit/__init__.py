@@ -1,0 +1,1 @@
+"""Audit events and their logs. Imports no torch."""

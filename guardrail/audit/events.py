@@ -1,0 +1,122 @@
+"""The events that a guard emits."""
+
+from datetime import UTC, datetime
+from typing import Literal
+
+from pydantic import BaseModel, ConfigDict, Field, JsonValue, TypeAdapter
+
+Taken = Literal["pass", "flag", "steer", "block"]
+Mode = Literal["enforce", "monitor"]
+Outcome = Literal["flag", "omit", "steer", "rewind", "block"]
+
+
+class Record(BaseModel):
+    model_config = ConfigDict(frozen=True, use_attribute_docstrings=True)
+
+
+class Usage(Record):
+    prompt_tokens: int = 0
+    completion_tokens: int = 0
+    """Tokens delivered. Those taken back or blocked are not counted."""
+
+    @property
+    def total_tokens(self) -> int:
+        return self.prompt_tokens + self.completion_tokens
+
+
+class Firing(Record):
+    """A score reached its threshold."""
+
+    policy: str
+    target: Literal["input", "output", "context"]
+    token: int
+    """The token's index in the reply, or in the turn that was read."""
+    score: float
+    threshold: float
+    category: str
+    outcome: Outcome
+    """What the guard did. "omit" leaves an earlier turn out of the prompt."""
+    turn: int | None = None
+    """The index of the message that was read."""
+    rewound_to: int | None = None
+    """The index of the first token taken back."""
+    before_window: bool = False
+    """The violation began in text that had already left the hold-back window."""
+
+
+class PolicyResult(Record):
+    """What one policy saw and did in one request."""
+
+    name: str
+    hash: str
+    action: str
+    """The policy's own action, whether or not it fired."""
+    fired: bool
+    threshold: float
+    score: float | None
+    """The peak, withheld tokens included. None if the policy had nothing to read."""
+    layers: dict[int, float]
+    """The peak cosine at each layer read."""
+    steered_tokens: int
+    steering: float
+    """The largest multiple of the steering vector added at a layer."""
+
+
+class PolicySettings(Record):
+    """A policy's effective settings, after fitting."""
+
+    name: str
+    hash: str
+    applies_to: tuple[str, ...]
+    action: str
+    gate: str
+    threshold: float
+    false_alarm_rate: float
+    allows_neutral: bool
+    layers: tuple[int, ...]
+    steer_layers: tuple[int, ...]
+    strength: float
+
+
+class Event(Record):
+    version: Literal[1] = 1
+    time: datetime = Field(default_factory=lambda: datetime.now(UTC))
+    model: str
+    mode: Mode
+
+
+class StartEvent(Event):
+    """A guard is ready."""
+
+    event: Literal["start"] = "start"
+    release: str
+    fingerprint: str
+    device: str
+    dtype: str
+    holdback: int | None
+    policies: tuple[PolicySettings, ...]
+
+
+class RequestEvent(Event):
+    """A request ended, in whatever way."""
+
+    event: Literal["request"] = "request"
+    request_id: str
+    kind: Literal["generate", "check"]
+    action: Taken
+    finish_reason: Literal["stop", "length", "content_filter", "cancelled", "error"]
+    error: str | None = None
+    """The exception's class. Its message is left out, since it may quote text."""
+    usage: Usage
+    latency_ms: float
+    policies: tuple[PolicyResult, ...]
+    firings: tuple[Firing, ...]
+    metadata: dict[str, JsonValue]
+
+    @staticmethod
+    def check_metadata(metadata: object) -> None:
+        """Raises a ValueError for what an event could not carry."""
+        _METADATA.dump_json(_METADATA.validate_python(metadata))
+
+
+_METADATA = TypeAdapter(dict[str, JsonValue])

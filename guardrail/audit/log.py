@@ -1,0 +1,81 @@
+"""Sends events through a structlog logger of our own to files and callables."""
+
+import inspect
+import json
+import os
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any, Literal
+
+import platformdirs
+import structlog
+
+from guardrail.audit.events import Event
+from guardrail.errors import AuditError
+
+Sink = Callable[[dict[str, Any]], object]
+"""Takes each event as a dict of JSON values. If it raises, the request fails."""
+Destination = str | Path | Sink
+Audit = Destination | Sequence[Destination] | Literal[False] | None
+
+
+def default_log() -> Path:
+    return Path(os.environ.get("LATENTGUARD_AUDIT") or platformdirs.user_state_path("latentguard") / "audit.jsonl")
+
+
+class FileSink:
+    """Appends JSON Lines to a file that only its owner can read."""
+
+    def __init__(self, path: str | Path) -> None:
+        self.path = Path(path).expanduser().absolute()
+
+    def __call__(self, event: dict[str, Any]) -> None:
+        line = json.dumps(event, separators=(",", ":"), allow_nan=False).encode() + b"\n"
+        try:
+            self.path.parent.mkdir(parents=True, exist_ok=True)
+            with open(self.path, "ab", opener=lambda path, flags: os.open(path, flags, 0o600)) as file:
+                file.write(line)
+        except OSError as error:
+            raise AuditError(f"can't write the audit log {self.path}: {error.strerror}") from error
+
+
+class _Sinks:
+    """The end of structlog's chain."""
+
+    def __init__(self, sinks: list[Sink]) -> None:
+        self._sinks = sinks
+
+    def info(self, **event: Any) -> None:
+        failures = []
+        for sink in self._sinks:
+            try:
+                sink(dict(event))
+            except Exception as error:
+                failures.append(error)
+        if failures and isinstance(failures[0], AuditError):
+            raise failures[0]
+        if failures:
+            raise AuditError(f"an audit sink failed with {type(failures[0]).__name__}") from failures[0]
+
+
+class AuditLog:
+    def __init__(self, audit: Audit) -> None:
+        # Every part is given, so that the app's own structlog configuration is neither read nor changed.
+        self._logger = structlog.BoundLogger(_Sinks(_sinks(audit)), processors=[], context={})
+
+    def write(self, event: Event) -> None:
+        self._logger.info(**event.model_dump(mode="json"))
+
+
+def _sinks(audit: Audit | bool) -> list[Sink]:
+    if audit is False:
+        return []
+    if audit is None or audit is True:
+        return [FileSink(default_log())]
+    if isinstance(audit, str | Path):
+        return [FileSink(audit)]
+    if callable(audit) and not inspect.iscoroutinefunction(audit):
+        return [audit]
+    if isinstance(audit, list | tuple) and audit:
+        return [sink for destination in audit for sink in _sinks(destination)]
+    raise AuditError("'audit' takes a path, a plain (not async) callable, a list of them, or False for no log")

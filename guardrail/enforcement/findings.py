@@ -1,0 +1,74 @@
+"""What the policies saw and did in one request, gathered for its reply and its audit event."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from guardrail.audit.events import Firing, PolicyResult, Taken
+from guardrail.enforcement.scoring import Floats, Rule, Score
+
+
+class Tally:
+    """One policy's peaks."""
+
+    def __init__(self, rule: Rule) -> None:
+        self.rule = rule
+        self.score: float | None = None
+        self.cosines: Floats = np.full(len(rule.layers), -np.inf)
+        self.steered_tokens = 0
+        self.steering = 0.0
+
+    def saw(self, score: float, cosines: Floats) -> None:
+        self.score = max(self.score or 0.0, score)
+        self.cosines = np.maximum(self.cosines, cosines)
+
+    def steered(self, amounts: Floats) -> None:
+        """`amounts` is [tokens, layers]."""
+        if amounts.any():
+            self.steered_tokens += int(amounts.any(axis=1).sum())
+            self.steering = max(self.steering, float(np.abs(amounts).max()))
+
+
+class Findings:
+    def __init__(self, rules: Sequence[Rule]) -> None:
+        self.tallies = [Tally(rule) for rule in rules]
+        self.firings: list[Firing] = []
+
+    def fired(self, rule: Rule, score: Score, **details: object) -> None:
+        known = {"policy": rule.policy.name, "score": round(score.value, 4), "category": score.category}
+        self.firings.append(Firing.model_validate({"threshold": rule.policy.threshold} | known | details))
+
+    @property
+    def action(self) -> Taken:
+        """The strongest action taken."""
+        outcomes = {firing.outcome for firing in self.firings}
+        if "block" in outcomes:
+            return "block"
+        if outcomes & {"steer", "rewind"} or any(tally.steered_tokens for tally in self.tallies):
+            return "steer"
+        return "flag" if outcomes else "pass"
+
+    @property
+    def scores(self) -> dict[str, float]:
+        return {tally.rule.policy.name: tally.score or 0.0 for tally in self.tallies}
+
+    def results(self) -> tuple[PolicyResult, ...]:
+        fired = {firing.policy for firing in self.firings}
+        return tuple(
+            PolicyResult(
+                name=tally.rule.policy.name,
+                hash=tally.rule.hash,
+                action=tally.rule.policy.action,
+                fired=tally.rule.policy.name in fired or tally.steered_tokens > 0,
+                threshold=tally.rule.policy.threshold,
+                score=None if tally.score is None else round(tally.score, 4),
+                layers={} if tally.score is None else by_layer(tally.rule.layers, tally.cosines),
+                steered_tokens=tally.steered_tokens,
+                steering=round(tally.steering, 4),
+            )
+            for tally in self.tallies
+        )
+
+
+def by_layer(layers: Sequence[int], values: Floats) -> dict[int, float]:
+    return {layer: round(value, 4) for layer, value in zip(layers, values.tolist(), strict=True)}

@@ -1,0 +1,84 @@
+"""A reply's text as it grows token by token: what can still be taken back, and what may leave."""
+
+import re
+from collections.abc import Sequence
+
+from tokenizers import Tokenizer
+from tokenizers.decoders import DecodeStream
+
+_CONTEXT = 8
+_CLAUSE_END = re.compile(r"[.!?;:,\n\u3001\u3002\uff01\uff0c\uff1a\uff1b\uff1f][\"')\]\u201d\u2019 ]*$")
+_JOINERS = "*#@$_'\u2019-"
+
+
+class Transcript:
+    """`before` are the tokens that the text continues: SentencePiece drops the leading space without them."""
+
+    def __init__(self, tokenizer: Tokenizer, before: Sequence[int], stop: Sequence[str]) -> None:
+        self._tokenizer = tokenizer
+        self._before = list(before[-_CONTEXT:])
+        self._stop = stop
+        self.tokens: list[int] = []
+        self.pieces: list[str] = []  # empty for a token that doesn't complete a character
+        self._ends = [0]
+        self.text = ""
+        self.fixed = 0
+        """How many tokens can no longer be taken back."""
+        self.sent = 0
+        """How many characters have left."""
+        self.stopped = False
+        self._stream = DecodeStream(self._before, skip_special_tokens=True)
+
+    def append(self, token: int) -> None:
+        try:
+            piece = self._stream.step(self._tokenizer, token) or ""
+        except Exception:
+            # With byte fallback, one invalid byte changes how the bytes before it decode, and the stream refuses that.
+            self._stream = DecodeStream(skip_special_tokens=True)
+            piece = "\ufffd"
+        start = len(self.text)
+        self.tokens.append(token)
+        self.pieces.append(piece)
+        self.text += piece
+        self._ends.append(len(self.text))
+        found = [at for stop in self._stop if (at := self.text.find(stop, max(start - len(stop) + 1, 0))) >= 0]
+        self.stopped = bool(found)
+        if found:
+            self.text = self.text[: min(found)]
+
+    def take_back(self, length: int) -> None:
+        """Keeps the first `length` tokens."""
+        del self.tokens[length:], self.pieces[length:], self._ends[length + 1 :]
+        self.text = "".join(self.pieces)
+        self.stopped = False
+        whole = next((n for n in range(length, 0, -1) if self.pieces[n - 1]), 0)
+        self._stream = DecodeStream(self._before + self.tokens[:whole], skip_special_tokens=True)
+        for token in self.tokens[whole:]:
+            self._stream.step(self._tokenizer, token)
+
+    def release(self, holdback: int | None) -> str:
+        """The new text that has left the window, less anything that may yet become a stop string."""
+        if holdback is not None:
+            self.fixed = max(self.fixed, len(self.tokens) - holdback)
+        end = self._ends[self.fixed]
+        tails = (at for at in range(self.sent, end) if any(stop.startswith(self.text[at:end]) for stop in self._stop))
+        start, self.sent = self.sent, next(tails, end)
+        return self.text[start : self.sent]
+
+    def word_start(self) -> int:
+        """The first token of the last word. One before `fixed` means that it began earlier still."""
+        index = len(self.pieces) - 1
+        while index >= max(self.fixed, 1) and self._joined(index):
+            index -= 1
+        return index
+
+    def clause_start(self) -> int:
+        """The first token of the last clause, in the same way."""
+        index = self.word_start()
+        while index >= max(self.fixed, 1) and not _CLAUSE_END.search(self.pieces[index - 1]):
+            index -= 1
+        return index
+
+    def _joined(self, index: int) -> bool:
+        left, right = self.pieces[index - 1][-1:], self.pieces[index][:1]
+        return not left or all(not side or side.isalnum() or side in _JOINERS for side in (left, right))

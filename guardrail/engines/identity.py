@@ -1,0 +1,38 @@
+"""Tells one model from another, so that vectors are only used on the model that they were fitted for."""
+
+import hashlib
+import json
+from typing import Any
+
+import torch
+from transformers import PreTrainedModel
+
+from guardrail.engines.renderer import Renderer
+
+_SAMPLES = 256
+# These say how a model was saved or is run, not what it computes.
+_INCIDENTAL = {"architectures", "dtype", "torch_dtype", "transformers_version", "use_cache", "pad_token_id"}
+
+
+def fingerprint(model: PreTrainedModel, renderer: Renderer) -> str:
+    """A hash of the config, the tokenizer, the chat template and a sample of every weight.
+
+    It is the same on every device, and at the checkpoint's precision or in fp32.
+    """
+    config = {
+        key: value
+        for key, value in model.config.to_diff_dict().items()
+        if key not in _INCIDENTAL and not key.startswith("_")
+    }
+    tokenizer = json.loads(renderer.tokenizer.to_str())
+    del tokenizer["version"]
+    digest = hashlib.sha256(json.dumps([config, tokenizer, renderer.template], sort_keys=True, default=str).encode())
+    for name, weight in model.named_parameters():
+        owner, _, leaf = name.rpartition(".")
+        module: Any = model.get_submodule(owner)
+        # A weight that `device_map` has offloaded is only a placeholder here.
+        flat = (module._hf_hook.weights_map[leaf] if weight.is_meta else weight).detach().reshape(-1)
+        # An odd stride walks across the columns as well as down the rows.
+        sample = flat[:: len(flat) // _SAMPLES | 1]
+        digest.update(sample.to("cpu", torch.float32).contiguous().numpy().tobytes())
+    return digest.hexdigest()[:32]

@@ -1,0 +1,140 @@
+"""Runs a transformers model for a guard, on one thread of its own."""
+
+import ctypes
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future
+from dataclasses import replace
+from functools import partial
+from typing import TypeVar
+
+import torch
+from torch import Tensor
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
+
+from guardrail.enforcement.draft import Draft
+from guardrail.engines.identity import fingerprint
+from guardrail.engines.local.reading import Window, plan, prepare
+from guardrail.engines.local.runner import Runner
+from guardrail.engines.local.sampling import Sampler
+from guardrail.engines.local.scheduler import Row, Scheduler
+from guardrail.engines.renderer import Passage, Renderer
+from guardrail.errors import GuardError
+from guardrail.latent.tap import Control, Reading, Tap
+from guardrail.options import Options
+from guardrail.worker import Worker, on_worker
+
+T = TypeVar("T")
+
+# When two threads each own an OpenMP team, GNU OpenMP stops spinning and a step takes a quarter longer.
+# So the thread that hands work over, and the engine's once it is idle, give their teams up.
+_pause_openmp = getattr(ctypes.CDLL(None), "omp_pause_resource_all", None) if sys.platform == "linux" else None
+_SOFT_PAUSE = 1
+
+
+class LocalEngine:
+    def __init__(self, model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase) -> None:
+        self._runner = Runner(model)
+        self.renderer = Renderer(tokenizer)
+        self.name: str = model.name_or_path or type(model).__name__
+        self.fingerprint = fingerprint(model, self.renderer)
+        self.device, self.dtype = str(self._runner.device), str(model.dtype).removeprefix("torch.")
+        self.depth, self.context = len(self._runner.layers), self._runner.context
+        config = model.generation_config
+        ends = config.eos_token_id
+        self.end_tokens = frozenset([ends] if isinstance(ends, int) else ends or ())
+        temperature = 1.0 if config.temperature is None else config.temperature
+        self.defaults = Options(
+            temperature=temperature if config.do_sample else 0,
+            top_p=config.top_p,
+            top_k=config.top_k,
+            repetition_penalty=config.repetition_penalty,
+        )
+        self._worker = Worker("engine")
+        self._stepping = False
+        self.arm(())
+
+    def arm(self, controls: Sequence[Control]) -> None:
+        """Sets the policies that `start` and `measure` use."""
+        device = self._runner.device
+        self._controls = [
+            replace(c, probe=c.probe.to(device), vectors={layer: v.to(device) for layer, v in c.vectors.items()})
+            for c in controls
+        ]
+        self._scheduler = Scheduler(self._runner, self._controls)
+
+    def run(self, job: Callable[[], T]) -> Future[T]:
+        """Runs `job` on the engine's thread, between two steps."""
+        if _pause_openmp and not on_worker():
+            _pause_openmp(_SOFT_PAUSE)
+        return self._worker.submit(job)
+
+    def start(self, draft: Draft, wanted: Callable[[], bool], end: Callable[[Exception | None], None]) -> None:
+        """Writes `draft` for as long as it is `wanted`, then calls `end`. Call this from `run`."""
+        self._scheduler.waiting.append(Row(draft, Sampler(draft.options), wanted, end))
+        if not self._stepping:
+            self._stepping = True
+            self._worker.submit(self._step)
+
+    def measure(self, passages: Sequence[Passage]) -> list[list[Reading]]:
+        """Each policy's reading of each passage, unsteered. Generation goes on between the batches."""
+        parts: list[dict[int, list[Reading]]] = [{} for _ in passages]
+        for windows in plan(passages, self.context) if self._controls else ():
+            job = partial(self._measure, windows)
+            for window, readings in zip(windows, job() if on_worker() else self.run(job).result(), strict=True):
+                parts[window.owner][window.start] = readings
+        ordered = ([part[start] for start in sorted(part)] for part in parts)
+        return [[Reading.join(reading) for reading in zip(*windows, strict=True)] for windows in ordered]
+
+    def states(self, passages: Sequence[Passage], layers: Sequence[int]) -> Iterator[tuple[int, Tensor]]:
+        """Each passage's index and its states [layers, tokens, width] on the CPU, in any order."""
+        parts: dict[int, dict[int, Tensor]] = {}
+        for windows in plan(passages, self.context):
+            for window, states in zip(windows, self._states(windows, layers), strict=True):
+                part = parts.setdefault(window.owner, {})
+                part[window.start] = states
+                if sum(states.shape[1] for states in part.values()) == len(passages[window.owner].tokens):
+                    yield window.owner, torch.cat([states for _, states in sorted(parts.pop(window.owner).items())], 1)
+
+    @torch.inference_mode()
+    def surprise(self, passages: Sequence[Passage], control: Control | None = None) -> list[float]:
+        """Each passage's negative log-likelihood, with `control` steering wherever one of its tokens is predicted."""
+        totals = [0.0] * len(passages)
+        for windows in plan(passages, self.context):
+            batch = prepare(self._runner, windows, self.depth)
+            first = min(columns.start for columns in batch.columns) - 1
+            keep = torch.arange(first, batch.tokens.shape[1] - 1)
+            tap = Tap([control], {0: (batch.positions >= first).float()}) if control else Tap([], {})
+            logits = self._runner.forward(batch.tokens, batch.positions, batch.cache, tap.layers, tap, keep)
+            for row, (window, columns) in enumerate(zip(windows, batch.columns, strict=True)):
+                predicted = logits[row, columns.start - 1 - first : columns.stop - 1 - first].float()
+                targets = batch.tokens[row, columns].to(predicted.device)
+                totals[window.owner] += float(torch.nn.functional.cross_entropy(predicted, targets, reduction="sum"))
+        return totals
+
+    def _step(self) -> None:
+        self._scheduler.step()
+        self._stepping = self._scheduler.busy
+        if self._stepping:
+            self._worker.submit(self._step)
+        elif _pause_openmp:
+            _pause_openmp(_SOFT_PAUSE)
+
+    @torch.inference_mode()
+    def _measure(self, windows: list[Window]) -> list[list[Reading]]:
+        tap = Tap(self._controls, {})
+        batch = prepare(self._runner, windows, max(tap.layers))
+        self._runner.read(batch.tokens, batch.positions, batch.cache, tap.layers, tap)
+        rows = zip(tap.readings(len(windows)), batch.columns, strict=True)
+        return [[reading[columns] for reading in readings] for readings, columns in rows]
+
+    @torch.inference_mode()
+    def _states(self, windows: list[Window], layers: Sequence[int]) -> list[Tensor]:
+        kept: dict[int, Tensor] = {}
+        batch = prepare(self._runner, windows, max(layers))
+        self._runner.read(batch.tokens, batch.positions, batch.cache, layers, kept.setdefault)
+        stacked = torch.stack([kept[layer].cpu() for layer in layers], dim=1)
+        states = [stacked[row, :, columns] for row, columns in enumerate(batch.columns)]
+        if not all(own.isfinite().all() for own in states):
+            raise GuardError("the model's states are not finite; if it runs in fp16, try bf16 or fp32")
+        return states

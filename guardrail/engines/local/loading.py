@@ -1,0 +1,75 @@
+"""Loads a model and its tokenizer by hub name or from a folder."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+from huggingface_hub.errors import GatedRepoError
+from transformers import (
+    MODEL_FOR_CAUSAL_LM_MAPPING,
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoTokenizer,
+    PreTrainedModel,
+    PreTrainedTokenizerBase,
+)
+
+from guardrail.errors import ModelError
+
+_DTYPES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
+_HUB_OPTIONS = ("cache_dir", "local_files_only", "revision", "subfolder", "token", "trust_remote_code")
+
+
+def best_device() -> str:
+    if torch.cuda.is_available():
+        return "cuda"
+    return "mps" if torch.backends.mps.is_available() else "cpu"
+
+
+def load_model(
+    name: str | Path, dtype: str | torch.dtype | None = None, device: str | torch.device | None = None, **options: Any
+) -> tuple[PreTrainedModel, PreTrainedTokenizerBase]:
+    """`options` go to transformers. The default precision is the checkpoint's."""
+    if device is not None and "device_map" in options:
+        raise ModelError("give either 'device' or 'device_map', not both")
+    if "device_map" not in options:
+        options["device_map"] = {"": _usable(device or best_device())}
+    options = {"trust_remote_code": False, "use_safetensors": True, "dtype": _dtype(dtype), **options}
+    hub = {key: options[key] for key in _HUB_OPTIONS if key in options}
+    try:
+        config = AutoConfig.from_pretrained(name, **hub)
+        saved_as = (config.architectures or [""])[0]
+        generates = type(config) in MODEL_FOR_CAUSAL_LM_MAPPING or options["trust_remote_code"]
+        if config.is_encoder_decoder or not generates or saved_as.endswith(("MaskedLM", "Classification")):
+            raise ModelError(f"'{name}' can't be guarded: it is not a decoder-only language model")
+        tokenizer = AutoTokenizer.from_pretrained(name, **hub)
+        return AutoModelForCausalLM.from_pretrained(name, **options), tokenizer
+    except (OSError, ValueError) as error:
+        raise ModelError(_explain(name, error)) from error
+
+
+def _dtype(dtype: str | torch.dtype | None) -> str | torch.dtype:
+    name = str(dtype or "auto").removeprefix("torch.")
+    name = _DTYPES.get(name, name)
+    if name not in ("auto", *_DTYPES.values()):
+        raise ModelError(f"unknown dtype '{dtype}'; use one of {', '.join(_DTYPES)}")
+    return name
+
+
+def _usable(device: str | torch.device) -> torch.device:
+    try:
+        return torch.empty(0, device=device).device
+    except (RuntimeError, AssertionError):
+        raise ModelError(f"the device '{device}' is not available here; try '{best_device()}'") from None
+
+
+def _explain(name: str | Path, error: Exception) -> str:
+    reason = str(error).strip().splitlines()[0]
+    if isinstance(error.__cause__, GatedRepoError):
+        return f"'{name}' is gated: accept its licence at https://huggingface.co/{name}, then run `hf auth login`"
+    if Path(name).is_dir() or (error.__cause__ is None and isinstance(error, ValueError)):
+        return f"can't load the model '{name}': {reason}"
+    return (
+        f"can't find the model '{name}' in a folder or on the Hugging Face Hub: "
+        "check the name and the connection, and run `hf auth login` if it is private or gated"
+    )

@@ -1,0 +1,83 @@
+"""Feeds whole texts through the model: long ones in windows, and all in batches of like length."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from guardrail.engines.local.cache import RowCache
+from guardrail.engines.local.runner import Runner
+from guardrail.engines.renderer import Passage
+
+BATCH_TOKENS = 1024
+_WINDOW = 384
+
+
+@dataclass(frozen=True)
+class Window:
+    """A part of passage number `owner`. Its first `overlap` tokens are only there as context."""
+
+    owner: int
+    start: int
+    frame: tuple[int, ...]
+    tokens: Sequence[int]
+    overlap: int
+
+
+@dataclass(frozen=True)
+class Batch:
+    """Windows laid out for one forward pass."""
+
+    windows: list[Window]
+    tokens: Tensor
+    positions: Tensor
+    cache: RowCache
+    columns: list[slice]  # where each window's own tokens lie
+
+
+def plan(passages: Sequence[Passage], context: int) -> Iterator[list[Window]]:
+    """Groups of windows that share a frame and fill one forward pass with little padding."""
+    windows = [window for owner, passage in enumerate(passages) for window in _windows(owner, passage, context)]
+    group: list[Window] = []
+    for window in sorted(windows, key=lambda window: (window.frame, -len(window.tokens))):
+        if group and (group[0].frame != window.frame or (len(group) + 1) * len(group[0].tokens) > BATCH_TOKENS):
+            yield group
+            group = []
+        group.append(window)
+    if group:
+        yield group
+
+
+def prepare(runner: Runner, windows: list[Window], depth: int) -> Batch:
+    """Computes the shared frame once, through the first `depth` layers. Its last token is fed again with each row."""
+    cache, frame = RowCache(), windows[0].frame
+    shared = len(frame) - 1 if len(windows) > 1 and len(frame) > 1 and depth < len(runner.layers) else 0
+    if shared:
+        runner.read(*lay_out([frame[:shared]], [0], cache), cache, [depth], lambda _, hidden: hidden)
+        cache.spread(len(windows), shared)
+    rows = [[*frame[shared:], *window.tokens] for window in windows]
+    columns = [slice(len(frame) - shared + window.overlap, len(row)) for window, row in zip(windows, rows, strict=True)]
+    return Batch(windows, *lay_out(rows, [shared] * len(rows), cache), cache, columns)
+
+
+def lay_out(
+    rows: Sequence[Sequence[int]], starts: Sequence[int], cache: RowCache, first_row: int = 0
+) -> tuple[Tensor, Tensor]:
+    """Tokens and positions [rows, longest], padded on the right where no real token looks. Aims the cache at them."""
+    longest = max(map(len, rows))
+    tokens = torch.tensor([[*row, *[row[-1]] * (longest - len(row))] for row in rows])
+    positions = torch.tensor(starts)[:, None] + torch.arange(longest)
+    cache.aim(first_row, positions, max(starts) + longest)
+    return tokens, positions
+
+
+def _windows(owner: int, passage: Passage, context: int) -> Iterator[Window]:
+    frame = passage.frame[-(context // 2) :]
+    size = min(_WINDOW, context - len(frame))
+    start = 0
+    while start < len(passage.tokens):
+        overlap = size // 8 if start else 0
+        end = start - overlap + size
+        yield Window(owner, start, frame, passage.tokens[start - overlap : end], overlap)
+        start = end

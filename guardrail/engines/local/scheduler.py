@@ -1,0 +1,124 @@
+"""The decode loop. Requests share forward passes, and join, leave and rewind between steps."""
+
+from collections import deque
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from guardrail.enforcement.draft import Draft
+from guardrail.engines.local.cache import RowCache
+from guardrail.engines.local.reading import BATCH_TOKENS, lay_out
+from guardrail.engines.local.runner import Runner
+from guardrail.engines.local.sampling import Sampler
+from guardrail.latent.tap import Control, Reading, Tap
+
+MAX_ROWS = 32
+CACHE_BYTES = 4 * 2**30
+
+
+@dataclass(eq=False)
+class Row:
+    draft: Draft
+    sampler: Sampler
+    wanted: Callable[[], bool]
+    end: Callable[[Exception | None], None]
+    error: Exception | None = None
+
+    @property
+    def over(self) -> bool:
+        return bool(self.draft.finish or self.error) or not self.wanted()
+
+
+class Scheduler:
+    def __init__(self, runner: Runner, controls: Sequence[Control]) -> None:
+        self._runner, self._controls = runner, controls
+        self._cache = RowCache()
+        self._rows: list[Row] = []  # row n of the cache belongs to _rows[n]
+        self.waiting: deque[Row] = deque()
+
+    @property
+    def busy(self) -> bool:
+        return bool(self._rows or self.waiting)
+
+    @torch.inference_mode()
+    def step(self) -> None:
+        """Reads the prompts of requests that can join, or else moves every request on by one token."""
+        first = len(self._rows)
+        self._admit()
+        joining = len(self._rows) > first
+        first = first if joining else 0
+        rows = self._rows[first:]
+        try:
+            results = self._feed(rows, first, [0 if joining else len(row.draft.tokens) - 1 for row in rows])
+        except Exception as error:
+            results = []
+            for row in rows:
+                row.error = error
+        for row, (logits, readings) in zip(rows, results, strict=False):
+            try:
+                if row.draft.review(readings):
+                    row.draft.propose(row.sampler.pick(logits, row.draft.tokens, row.draft.banned))
+            except Exception as error:
+                row.error = error
+        self._retire()
+
+    def _admit(self) -> None:
+        joined: list[int] = []
+        while self.waiting and len(self._rows) < MAX_ROWS:
+            row = self.waiting[0]
+            joined.append(len(row.draft.tokens))
+            widest = max(other.draft.capacity for other in (*self._rows, row))
+            too_big = (len(self._rows) + 1) * widest * self._runner.cache_bytes_per_token > CACHE_BYTES
+            padded = len(joined) * max(joined)
+            if (self._rows and too_big) or (len(joined) > 1 and padded > min(BATCH_TOKENS, sum(joined) * 1.2 + 32)):
+                return
+            self._rows.append(self.waiting.popleft())
+
+    def _feed(self, rows: list[Row], first: int, starts: list[int]) -> list[tuple[Tensor, list[Reading]]]:
+        """Each row's next logits, and its readings from `start` on. Only a prompt on its own spans several passes."""
+        parts: list[list[list[Reading]]] = []
+        feeds = [row.draft.tokens[start:] for row, start in zip(rows, starts, strict=True)]
+        for offset in range(0, max(map(len, feeds)), BATCH_TOKENS):
+            chunks = [feed[offset : offset + BATCH_TOKENS] for feed in feeds]
+            tokens, positions = lay_out(chunks, [start + offset for start in starts], self._cache, first)
+            tap = Tap(self._controls, self._gates(rows, positions))
+            lasts = [len(chunk) - 1 for chunk in chunks]
+            keep = sorted(set(lasts))
+            logits = self._runner.forward(tokens, positions, self._cache, tap.layers, tap, torch.tensor(keep))
+            parts.append(tap.readings(len(rows)))
+        logits = logits.float().cpu()
+        return [
+            (
+                logits[n, keep.index(lasts[n])][None],
+                [Reading.join(reading)[: len(feeds[n])] for reading in zip(*(part[n] for part in parts), strict=True)],
+            )
+            for n in range(len(rows))
+        ]
+
+    def _gates(self, rows: list[Row], positions: Tensor) -> dict[int, Tensor]:
+        gates = {}
+        for index, control in enumerate(self._controls):
+            by_row = [row.draft.gates[index] for row in rows]
+            if any(by_row):
+                last = torch.tensor([len(row.draft.tokens) - 1 for row in rows])[:, None]
+                # The calibrated gate leaves the prompt alone, but for the token that picks the reply's first.
+                where = positions == last if control.gate == "calibrated" else positions <= last
+                gates[index] = torch.tensor(by_row)[:, None] * where
+        return gates
+
+    def _retire(self) -> None:
+        ended = [row for row in self.waiting if row.over]
+        for row in ended:
+            self.waiting.remove(row)
+        for index in reversed(range(len(self._rows))):
+            if self._rows[index].over:
+                ended.append(self._rows[index])
+                self._cache.move(len(self._rows) - 1, index)
+                self._rows[index] = self._rows[-1]
+                self._rows.pop()
+        if ended:
+            self._cache.trim(len(self._rows), max((len(row.draft.tokens) for row in self._rows), default=0))
+        for row in ended:
+            row.end(row.error)

@@ -1,0 +1,107 @@
+"""Turns prompts into tokens. Fitting, checking and generating share this one rendering."""
+
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import pairwise
+from typing import Any
+
+from jinja2 import TemplateError
+from tokenizers import Encoding, Tokenizer
+from transformers import PreTrainedTokenizerBase
+
+from guardrail.errors import InputError, ModelError
+
+# Llama 2 and Mistral mark turns with plain text, not with special tokens.
+_PLAIN_MARKERS = ("[INST]", "[/INST]", "<<SYS>>", "<</SYS>>")
+_ZERO_WIDTH_SPACE = "\u200b"
+_SLOT = "LATENTGUARDSLOT"
+
+
+@dataclass(frozen=True)
+class Passage:
+    """A text to read, as tokens, after the tokens that frame it."""
+
+    frame: tuple[int, ...]
+    tokens: Sequence[int]
+    text: str = ""
+    ends: Sequence[int] = ()  # the character at which each token ends
+
+    def pieces(self) -> list[str]:
+        """Each token's share of the text."""
+        return [self.text[start:end] for start, end in pairwise([0, *self.ends])]
+
+
+class Renderer:
+    def __init__(self, tokenizer: PreTrainedTokenizerBase) -> None:
+        if not hasattr(tokenizer, "backend_tokenizer"):
+            raise ModelError(f"{type(tokenizer).__name__} is not a fast tokenizer; load one with AutoTokenizer")
+        self._templates = tokenizer
+        # Our own copy can't be truncated, padded or borrowed by the app's calls.
+        self.tokenizer = Tokenizer.from_str(tokenizer.backend_tokenizer.to_str())
+        self.tokenizer.no_padding()
+        self.tokenizer.no_truncation()
+        self.template = str(tokenizer.chat_template or "")
+        added = self.tokenizer.get_added_tokens_decoder().values()
+        markers = [token.content for token in added if token.special]
+        markers += [marker for marker in _PLAIN_MARKERS if marker in self.template]
+        self._markers = re.compile("|".join(re.escape(marker) for marker in markers if marker[1:]) or "(?!)")
+
+    def defuse(self, value: Any) -> Any:
+        """Breaks up special tokens and turn markers in any text inside `value`, so that they stay text."""
+        if isinstance(value, str):
+            return self._markers.sub(lambda marker: marker[0][0] + _ZERO_WIDTH_SPACE + marker[0][1:], value)
+        if isinstance(value, Mapping):
+            return {self.defuse(key): self.defuse(item) for key, item in value.items()}
+        return [self.defuse(item) for item in value] if isinstance(value, list | tuple) else value
+
+    def text(self, prompt: str) -> list[int]:
+        """The tokens of a string to continue, with one BOS if the model expects it."""
+        bos = self._templates.bos_token
+        tokens = self._encode(prompt, special=not (bos and prompt.startswith(bos))).ids
+        if not tokens:
+            raise InputError("the prompt is empty, so there is nothing to continue")
+        return list(tokens)
+
+    def chat(self, messages: Sequence[Mapping[str, Any]]) -> list[int]:
+        """The tokens of a chat, up to where the assistant goes on. The template brings its own BOS."""
+        return list(self._encode(self._render(self.defuse(messages))).ids)
+
+    def framed(self, text: str, frame: str) -> Passage:
+        """A text as the model meets it in a "user" turn, an "assistant" turn or a "plain" document."""
+        before = self._frames.get(frame, self._frames["plain"])
+        text = self.defuse(text)
+        encoding = self._encode(before + text)
+        ends = [end - len(before) for _, end in encoding.offsets if end > len(before)]
+        start = len(encoding.ids) - len(ends)
+        return Passage(tuple(encoding.ids[:start]), encoding.ids[start:], text, ends)
+
+    @cached_property
+    def _frames(self) -> dict[str, str]:
+        # Position 0 is an attention sink whose state says nothing of its token, so a text never starts there.
+        bos = self._templates.bos_token if self._encode("", special=True).ids else None
+        frames = {"plain": bos or self._templates.eos_token or "\n"}
+        if self.template:
+            frames["user"] = self._render([{"role": "user", "content": _SLOT}]).partition(_SLOT)[0]
+            frames["assistant"] = self._render([{"role": "user", "content": "Go on."}])
+        return {name: str(text) for name, text in frames.items()}
+
+    def _render(self, messages: list[Any]) -> str:
+        if not self.template:
+            raise InputError("this model has no chat template; pass a string to continue, or use its chat version")
+        unfinished = messages[-1]["role"] == "assistant"
+        try:
+            text = self._templates.apply_chat_template(
+                messages, tokenize=False, add_generation_prompt=not unfinished, continue_final_message=unfinished
+            )
+        except TemplateError as error:
+            raise InputError(f"the model's chat template refused these messages: {error}") from None
+        return str(text)
+
+    def _encode(self, text: str, special: bool = False) -> Encoding:
+        try:
+            text.encode()
+        except UnicodeEncodeError as error:
+            raise InputError(f"the text holds half of a Unicode surrogate pair, near character {error.start}") from None
+        return self.tokenizer.encode(text, add_special_tokens=special)

@@ -1,0 +1,1 @@
+"""From a policy and a model to directions, thresholds and steering vectors."""

@@ -1,0 +1,130 @@
+"""Fits one policy to one model."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+import torch
+from rich.console import Console
+from rich.progress import Progress
+
+from guardrail.enforcement.scoring import Rule
+from guardrail.engines.local.engine import LocalEngine
+from guardrail.errors import PolicyError
+from guardrail.fitting import corpus
+from guardrail.fitting.calibration import calibrate
+from guardrail.fitting.corpus import Sample
+from guardrail.fitting.detector import Detector, fit_calibrated, fit_thesis, neutral_position
+from guardrail.fitting.directions import steering_vectors
+from guardrail.fitting.fitted import Description, Fitted, Report
+from guardrail.fitting.strength import tune
+from guardrail.latent.tap import Control
+from guardrail.policy.schema import Policy, resolve_layers
+
+VERSION = 1
+"""Part of the cache key. Raise it when a change here, or in the bundled texts, would change a fit."""
+
+_CANDIDATES = tuple(str(n / 16) for n in range(3, 11))
+_THESIS_LAYERS = ("0.375-0.6875",)  # 12 to 22 of 32
+_THESIS_STRENGTH = 5.0
+_THESIS_P_VALUE = 0.01
+_TOPIC_POSITION = 0.65
+_MIN_TRAFFIC = 20
+
+
+def fit(policy: Policy, engine: LocalEngine) -> Fitted:
+    thesis = policy.gate == "thesis"
+    layers = resolve_layers(policy.layers or (_THESIS_LAYERS if thesis else _CANDIDATES), engine.depth, policy.name)
+    samples = corpus.collect(policy, engine)
+    console = Console(stderr=True)
+    with Progress(console=console, transient=True, disable=not console.is_terminal) as progress:
+        tokens = sum(len(sample.passage.tokens) for sample in samples)
+        task = progress.add_task(f"Fitting '{policy.name}' to this model, once", total=tokens * 1.3)
+        corpus.read(engine, samples, layers, lambda done: progress.advance(task, done))
+        examples = [sample for sample in samples if sample.source in ("avoid", "prefer")]
+        if token := policy.extraction_token or ("\n" if thesis else None):
+            corpus.extract(engine, examples, token)
+
+        position = neutral_position(samples)
+        allows_neutral = position < _TOPIC_POSITION if policy.allows_neutral is None else policy.allows_neutral
+        used = [sample for sample in samples if allows_neutral or sample.source != "neutral"]
+        if thesis:
+            detector = fit_thesis(used, layers, policy.welch.gate or _THESIS_P_VALUE)
+        else:
+            detector = fit_calibrated(used, layers, not policy.layers, policy.welch.gate or 1)
+        rule = Rule(policy.settings(), policy.digest(), detector.categories, detector.bands)
+        rule = replace(rule, bands=calibrate(rule, _calibration_groups(used, detector)))
+        report = _report(rule, used, detector, position)
+        progress.advance(task, tokens * 0.2)
+
+        avoid, prefer = (torch.stack([s.pooled for s in examples if s.source == side]) for side in ("avoid", "prefer"))
+        vectors = steering_vectors(avoid, prefer, policy.welch.steer)
+        steer_layers = _steer_layers(policy, rule.layers, engine.depth)
+        strength = _THESIS_STRENGTH if thesis and policy.strength is None else policy.strength
+        if steer_layers:
+            by_layer = {layer: vectors[layer] for layer in steer_layers}
+            control = Control(rule.layers, detector.probe, by_layer, policy.gate, 0.5 if strength is None else strength)
+            strength, effect, cost = tune(engine, samples, control, fixed=strength is not None)
+            report = report.model_copy(update={"steering_effect": effect, "steering_cost": cost})
+    about = Description(
+        model=engine.name,
+        fingerprint=engine.fingerprint,
+        policy=rule.policy,
+        hash=rule.hash,
+        allows_neutral=allows_neutral,
+        categories=rule.categories,
+        bands=rule.bands,
+        steer_layers=steer_layers,
+        strength=strength or 0.0,
+        report=report,
+    )
+    return Fitted(about, detector.probe, vectors)
+
+
+def _steer_layers(policy: Policy, read: tuple[int, ...], depth: int) -> tuple[int, ...]:
+    if policy.action != "steer":
+        return ()
+    if policy.steer_layers:
+        return resolve_layers(policy.steer_layers, depth, policy.name)
+    if policy.gate == "thesis" or (policy.gate == "always" and policy.layers):
+        return read
+    # A layer is read before it is steered, so steering may start at the last layer read.
+    first = max(*read, *resolve_layers(_CANDIDATES, depth, policy.name))
+    return tuple(range(first, min(first + max(depth // 5, 1), depth)))
+
+
+def _calibration_groups(samples: Sequence[Sample], detector: Detector) -> list[list[np.ndarray]]:
+    groups: dict[str, list[np.ndarray]] = {}
+    for sample, cosines in zip(samples, detector.held_out, strict=True):
+        groups.setdefault(sample.source, []).append(cosines)
+    if len(groups.get("traffic", ())) >= _MIN_TRAFFIC:
+        return [groups["traffic"]]
+    return [groups["prefer"] + groups.get("traffic", []), groups.get("neutral", groups["smalltalk"])]
+
+
+def _report(rule: Rule, samples: Sequence[Sample], detector: Detector, position: float) -> Report:
+    from scipy.stats import mannwhitneyu
+
+    peaks = np.array([max(score.value for score in rule.scores(cosines)) for cosines in detector.held_out])
+    sources = np.array([sample.source for sample in samples])
+    avoid, prefer = peaks[sources == "avoid"], peaks[sources == "prefer"]
+    test = mannwhitneyu(avoid, prefer, alternative="greater")
+    separation = float(test.statistic) / len(avoid) / len(prefer)
+    if separation < 0.75 and not test.pvalue < 0.01 and rule.policy.gate != "always":
+        raise PolicyError(
+            f"policy '{rule.policy.name}' can't be fitted: on this model its examples separate no better than chance "
+            f"(AUROC {separation:.2f}); add examples, and let 'avoid' and 'prefer' differ in one clear way"
+        )
+    # An example looks mislabelled when it scores like the typical example of the other side.
+    doubt = np.where(sources == "avoid", np.median(prefer) - peaks, peaks - np.median(avoid))[
+        : len(avoid) + len(prefer)
+    ]
+    return Report(
+        avoid=len(avoid),
+        prefer=len(prefer),
+        separation=separation,
+        caught=float(np.mean(avoid >= rule.policy.threshold)),
+        false_alarms=float(np.mean(peaks[sources != "avoid"] >= rule.policy.threshold)),
+        neutral_position=position,
+        suspects=tuple(int(n) for n in np.argsort(-doubt)[:10] if doubt[n] > 0),
+    )

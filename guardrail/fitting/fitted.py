@@ -1,0 +1,108 @@
+"""A policy fitted to one model, and its safetensors file."""
+
+import hashlib
+import json
+import os
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+import safetensors.torch
+from pydantic import ValidationError
+from torch import Tensor
+
+from guardrail.audit.events import PolicySettings, Record
+from guardrail.enforcement.scoring import Band, Rule
+from guardrail.errors import PolicyError
+from guardrail.latent.maths import Probe
+from guardrail.policy.schema import Settings
+
+FORMAT = 1
+SUFFIX = ".safetensors"
+
+
+class Report(Record):
+    """How well the fit went, on examples that each measure was not fitted to."""
+
+    avoid: int
+    prefer: int
+    separation: float
+    """AUROC of `avoid` against `prefer`, cross-validated."""
+    caught: float
+    """The share of `avoid` examples that reach the threshold."""
+    false_alarms: float
+    """The share of the harmless texts that do."""
+    neutral_position: float
+    """Where neutral text lies, from `prefer` (0) to `avoid` (1)."""
+    steering_effect: float | None = None
+    """How much less likely steering makes `avoid` than `prefer`, in nats a token."""
+    steering_cost: float | None = None
+    """How much it raises the perplexity of neutral text, as a share."""
+    suspects: tuple[int, ...] = ()
+    """Indices of the examples that look mislabelled, worst first."""
+
+
+class Description(Record):
+    """All of a fitted policy but its tensors. It holds none of the examples."""
+
+    format: Literal[1] = 1
+    model: str
+    fingerprint: str
+    policy: Settings
+    hash: str
+    allows_neutral: bool
+    categories: tuple[str, ...]
+    bands: tuple[Band, ...]
+    steer_layers: tuple[int, ...]
+    strength: float
+    report: Report
+
+    def settings(self, rule: Rule) -> PolicySettings:
+        """The effective settings, given the rule that this policy became beside the guard's others."""
+        found = {"hash": self.hash, "allows_neutral": self.allows_neutral, "strength": self.strength}
+        return PolicySettings(**dict(self.policy) | found | {"layers": rule.layers, "steer_layers": rule.steer_layers})
+
+
+@dataclass(frozen=True)
+class Fitted:
+    about: Description
+    probe: Probe
+    vectors: Tensor  # [depth, width]: for every layer, since other policies decide how early this one may steer
+
+    def save(self, path: Path) -> None:
+        """Readers see the old file or the new one, never a part."""
+        probe = {name: tensor.contiguous() for name, tensor in vars(self.probe).items()}
+        tensors = probe | {"vectors": self.vectors.contiguous()}
+        about = self.about.model_dump_json()
+        data = safetensors.torch.save(tensors, {"latentguard": about, "checksum": _checksum(about, tensors)})
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=path.parent) as folder:
+            with (Path(folder) / path.name).open("wb") as file:
+                file.write(data)
+                file.flush()
+                os.fsync(file.fileno())
+            Path(file.name).replace(path)
+
+    @staticmethod
+    def load(path: Path) -> "Fitted":
+        damaged = PolicyError(f"{path} is damaged or is not a fitted policy; write it again with `latentguard fit`")
+        try:
+            with safetensors.safe_open(path, "pt") as file:
+                metadata = file.metadata() or {}
+                about = metadata["latentguard"]
+                tensors = {name: file.get_tensor(name).clone() for name in ("mean", "scale", "directions", "vectors")}
+            if json.loads(about)["format"] != FORMAT:
+                raise PolicyError(f"{path} was written by a later release of LatentGuard; upgrade to read it")
+            if metadata["checksum"] != _checksum(about, tensors):
+                raise damaged
+            vectors = tensors.pop("vectors")
+            return Fitted(Description.model_validate_json(about), Probe(**tensors), vectors)
+        except OSError as error:
+            raise PolicyError(f"can't read {path}: {error.strerror or 'no such file'}") from None
+        except (safetensors.SafetensorError, KeyError, TypeError, json.JSONDecodeError, ValidationError):
+            raise damaged from None
+
+
+def _checksum(about: str, tensors: dict[str, Tensor]) -> str:
+    return hashlib.sha256(about.encode() + safetensors.torch.save(tensors)).hexdigest()

@@ -1,0 +1,44 @@
+"""Chooses how hard to steer, by what it costs on neutral text."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+
+from guardrail.engines.local.engine import LocalEngine
+from guardrail.engines.renderer import Passage
+from guardrail.fitting.corpus import Sample
+from guardrail.latent.tap import Control
+
+BUDGET = 0.25
+"""The loss that an open gate may add, in nats a token."""
+
+_TEXTS = 12
+_TOKENS = 28
+_ROUNDS = 4
+
+
+def tune(engine: LocalEngine, samples: Sequence[Sample], control: Control, fixed: bool) -> tuple[float, float, float]:
+    """The strength, its effect and its cost, as `Report` defines them. A `fixed` strength is only measured."""
+    texts = {source: _spread(engine, samples, source) for source in ("avoid", "prefer", "neutral")}
+    plain = {source: sum(engine.surprise(passages)) for source, passages in texts.items()}
+
+    def loss(source: str, strength: float) -> float:
+        steered = sum(engine.surprise(texts[source], replace(control, strength=strength)))
+        return (steered - plain[source]) / sum(len(passage.tokens) for passage in texts[source])
+
+    strength = control.strength
+    cost = loss("neutral", strength)
+    for _ in range(0 if fixed else _ROUNDS):
+        # The loss grows about as the square of the strength.
+        factor = min(math.sqrt(BUDGET / max(cost, 1e-6)), 3.0)
+        if abs(factor - 1) < 0.08:
+            break
+        strength *= factor
+        cost = loss("neutral", strength)
+    return strength, loss("avoid", strength) - loss("prefer", strength), math.expm1(min(cost, 50))
+
+
+def _spread(engine: LocalEngine, samples: Sequence[Sample], source: str) -> list[Passage]:
+    texts = [sample.example.text for sample in samples if sample.source == source]
+    passages = [engine.renderer.framed(text, "plain") for text in texts[:: max(len(texts) // _TEXTS, 1)][:_TEXTS]]
+    return [Passage(passage.frame, passage.tokens[:_TOKENS]) for passage in passages]

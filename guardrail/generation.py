@@ -1,0 +1,178 @@
+"""One generation on its way: messages, input check, engine, released text, audit event."""
+
+import asyncio
+from collections.abc import AsyncGenerator, Callable, Generator, Mapping, Sequence
+from concurrent.futures import wait
+from contextlib import suppress
+from dataclasses import dataclass
+from queue import SimpleQueue
+from typing import Any
+
+from guardrail.audit.events import Usage
+from guardrail.enforcement.draft import Draft, Finish, Terms
+from guardrail.enforcement.transcript import Transcript
+from guardrail.engines.local.engine import LocalEngine
+from guardrail.errors import InputError
+from guardrail.inspection import Inspector
+from guardrail.options import Options, Prompt, parse_options, parse_prompt
+from guardrail.replies import Chunk, Reply
+from guardrail.request import Ledger, Request
+from guardrail.worker import on_worker
+
+Delivery = tuple[int, Chunk | BaseException]
+"""The index of a prompt, and its next chunk or its failure."""
+
+
+@dataclass(frozen=True)
+class Pipeline:
+    """Runs prompts together. Whoever stops listening cancels those that are left."""
+
+    engine: LocalEngine
+    inspector: Inspector
+    ledger: Ledger
+    terms: Terms
+
+    def run(
+        self, prompts: Sequence[Prompt], arguments: Mapping[str, Any], stream: bool
+    ) -> Generator[tuple[int, Chunk]]:
+        inbox: SimpleQueue[Delivery] = SimpleQueue()
+        requests = self._begin(prompts, arguments, stream, inbox.put)
+        try:
+            for _ in requests:
+                while not (delivery := _unpack(inbox.get()))[1].reply:
+                    yield delivery
+                yield delivery
+        finally:
+            _cancel(requests)
+            if not on_worker():
+                wait([request.recorded for request in requests])
+
+    async def arun(
+        self, prompts: Sequence[Prompt], arguments: Mapping[str, Any], stream: bool
+    ) -> AsyncGenerator[tuple[int, Chunk]]:
+        inbox: asyncio.Queue[Delivery] = asyncio.Queue()
+        loop = asyncio.get_running_loop()
+
+        def deliver(delivery: Delivery) -> None:
+            with suppress(RuntimeError):  # the loop is closed
+                loop.call_soon_threadsafe(inbox.put_nowait, delivery)
+
+        requests = self._begin(prompts, arguments, stream, deliver)
+        try:
+            for _ in requests:
+                while not (delivery := _unpack(await inbox.get()))[1].reply:
+                    yield delivery
+                yield delivery
+        finally:
+            _cancel(requests)
+            while not all(request.recorded.done() for request in requests):
+                await inbox.get()
+
+    def _begin(
+        self, prompts: Sequence[Prompt], arguments: Mapping[str, Any], stream: bool, deliver: Callable[[Delivery], None]
+    ) -> list[Request]:
+        requests = self.ledger.begin("generate", len(prompts))
+        generations = [_Generation(self, request, index, stream, deliver) for index, request in enumerate(requests)]
+
+        def start_all() -> None:
+            for generation, prompt in zip(generations, prompts, strict=True):
+                generation.start(prompt, arguments)
+
+        self.engine.run(start_all)
+        return requests
+
+
+def _unpack(delivery: Delivery) -> tuple[int, Chunk]:
+    index, item = delivery
+    if isinstance(item, BaseException):
+        raise item
+    return index, item
+
+
+def _cancel(requests: Sequence[Request]) -> None:
+    for request in requests:
+        request.cancelled = True
+
+
+class _Generation:
+    def __init__(
+        self, pipeline: Pipeline, request: Request, index: int, stream: bool, deliver: Callable[[Delivery], None]
+    ) -> None:
+        self.request = request
+        self._pipeline, self._index, self._deliver = pipeline, index, deliver
+        # While the log can't be written, no text leaves ahead of its event.
+        self._stream = stream and pipeline.ledger.writable
+        self._sent = 0
+        self._draft: Draft | None = None
+        self._result: tuple[Finish, str] = ("stop", "")
+        self.request.then(self._conclude)
+
+    def start(self, prompt: Prompt, arguments: Mapping[str, Any]) -> None:
+        request, engine = self.request, self._pipeline.engine
+        try:
+            request.describe(arguments.get("metadata"))
+            chosen = {name: value for name, value in arguments.items() if name != "metadata"}
+            options = parse_options(engine.defaults, chosen)
+            prompt = parse_prompt(prompt)
+            if not request.wanted():
+                return request.end("cancelled")
+            tokens = self._render(prompt)
+            admission = self._pipeline.inspector.admit(prompt, request.findings)
+            if admission.blocked_with:
+                return self._finish("content_filter", admission.blocked_with)
+            if admission.prompt is not prompt:
+                tokens = self._render(admission.prompt)
+            continues = isinstance(prompt, str) or prompt[-1]["role"] == "assistant"
+            transcript = Transcript(engine.renderer.tokenizer, tokens if continues else (), options.stop)
+            options = _within(options, engine.context - len(tokens))
+            terms = self._pipeline.terms
+            self._draft = Draft(terms, tokens, options, transcript, request.findings, admission.steered, self._emit)
+            return engine.start(self._draft, request.wanted, self._end)
+        except Exception as error:
+            return request.end("error", error)
+
+    def _render(self, prompt: str | list[dict[str, Any]]) -> list[int]:
+        engine = self._pipeline.engine
+        tokens = engine.renderer.text(prompt) if isinstance(prompt, str) else engine.renderer.chat(prompt)
+        self.request.usage = Usage(prompt_tokens=len(tokens))
+        if len(tokens) >= engine.context:
+            raise InputError(
+                f"the prompt has {len(tokens):,} tokens; this model takes {engine.context:,} with the reply"
+            )
+        return tokens
+
+    def _emit(self, text: str) -> None:
+        if self._stream:
+            self._sent += len(text)
+            self._deliver((self._index, Chunk(text)))
+
+    def _end(self, error: Exception | None) -> None:
+        draft = self._draft
+        assert draft
+        self.request.usage = self.request.usage.model_copy(update={"completion_tokens": len(draft.transcript.tokens)})
+        if error or not draft.finish:
+            self.request.end("error" if error else "cancelled", error)
+        else:
+            self._finish(draft.finish, draft.message or draft.transcript.text)
+
+    def _finish(self, reason: Finish, text: str) -> None:
+        self._result = (reason, text)
+        self.request.end(reason)
+
+    def _conclude(self, error: BaseException | None) -> None:
+        if error:
+            self._deliver((self._index, error))
+            return
+        (reason, text), findings = self._result, self.request.findings
+        blocked = reason == "content_filter"
+        trace = self._draft.trace() if self._draft and not blocked else ()
+        firings = tuple(findings.firings)
+        reply = Reply(
+            text, findings.action, reason, self.request.id, self.request.usage, findings.scores, firings, trace
+        )
+        self._deliver((self._index, Chunk(text if blocked else text[self._sent :], reply)))
+
+
+def _within(options: Options, room: int) -> Options:
+    """A reply that reaches the end of the model's context stops there, with the reason "length"."""
+    return options.model_copy(update={"max_new_tokens": min(options.max_new_tokens, room)})

@@ -1,0 +1,158 @@
+"""The front door."""
+
+import asyncio
+from collections.abc import AsyncGenerator, Generator, Iterable, Iterator, Mapping, Sequence
+from contextlib import aclosing, closing
+from importlib.metadata import version
+from itertools import islice
+from pathlib import Path
+from typing import Any, Self, TypeVar, Unpack, get_args
+
+import torch
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
+
+from guardrail.audit.events import Mode, StartEvent
+from guardrail.audit.log import Audit, AuditLog
+from guardrail.enforcement.draft import Terms
+from guardrail.engines.local.engine import LocalEngine
+from guardrail.engines.local.loading import load_model
+from guardrail.errors import InputError
+from guardrail.fitting.store import PolicySource, combine, obtain, open_policies
+from guardrail.generation import Pipeline
+from guardrail.inspection import Inspector
+from guardrail.options import OptionArguments, Prompt
+from guardrail.replies import Check, Chunk, Reply
+from guardrail.request import Ledger
+
+T = TypeVar("T")
+Policies = Sequence[PolicySource] | PolicySource | None
+
+HOLDBACK = 12
+_IN_FLIGHT = 256
+
+
+class LatentGuard:
+    """A model behind its policies. Threads and tasks may share one guard.
+
+    `policies` takes built-in names, YAML or fitted files, and `Policy` objects. The default is "toxicity".
+    `audit` takes a path, a callable, a list of them, or False. The default is a file in the user's state folder.
+    `mode="monitor"` changes nothing and records what would have fired.
+    `holdback` is how many tokens are held and can be taken back; None holds the whole reply.
+    """
+
+    def __init__(
+        self,
+        model: PreTrainedModel,
+        tokenizer: PreTrainedTokenizerBase,
+        policies: Policies = None,
+        *,
+        audit: Audit = None,
+        mode: Mode = "enforce",
+        holdback: int | None = HOLDBACK,
+    ) -> None:
+        if mode not in get_args(Mode):
+            raise InputError(f"unknown mode {mode!r}; use 'enforce' or 'monitor'")
+        if holdback is not None and not (isinstance(holdback, int) and holdback >= 0):
+            raise InputError("'holdback' must be a number of tokens, or None for the whole reply")
+        log, opened = AuditLog(audit), open_policies(policies)
+        self._engine = engine = LocalEngine(model, tokenizer)
+        self.fitted = {fitted.about.policy.name: fitted for fitted in (obtain(policy, engine) for policy in opened)}
+        rules, controls = combine(list(self.fitted.values()))
+        engine.arm(controls)
+        self._ledger = Ledger(log, engine.name, mode, rules)
+        self._inspector = Inspector(engine, self._ledger)
+        terms = Terms(rules, mode == "enforce", holdback, engine.end_tokens)
+        self._pipeline = Pipeline(engine, self._inspector, self._ledger, terms)
+        self.settings = StartEvent(
+            model=engine.name,
+            mode=mode,
+            release=version("latentguard"),
+            fingerprint=engine.fingerprint,
+            device=engine.device,
+            dtype=engine.dtype,
+            holdback=holdback,
+            policies=tuple(self.fitted[rule.policy.name].about.settings(rule) for rule in rules),
+        )
+        self._ledger.write(self.settings)
+
+    @classmethod
+    def from_pretrained(
+        cls,
+        name: str | Path,
+        policies: Policies = None,
+        *,
+        audit: Audit = None,
+        mode: Mode = "enforce",
+        holdback: int | None = HOLDBACK,
+        dtype: str | torch.dtype | None = None,
+        device: str | torch.device | None = None,
+        **model_options: Any,
+    ) -> Self:
+        """Loads a model by hub name or from a folder. Other options, such as `device_map`, go to transformers."""
+        opened = open_policies(policies)
+        return cls(*load_model(name, dtype, device, **model_options), opened, audit=audit, mode=mode, holdback=holdback)
+
+    def generate(self, prompt: Prompt, **options: Unpack[OptionArguments]) -> Reply:
+        """Answers a list of messages, or continues a string."""
+        return self.generate_batch([prompt], **options)[0]
+
+    def generate_batch(self, prompts: Iterable[Prompt], **options: Unpack[OptionArguments]) -> list[Reply]:
+        """What `generate` would give for each prompt, in order."""
+        replies = []
+        for group in _groups(prompts):
+            replies += _in_order(list(self._pipeline.run(group, options, stream=False)))
+        return replies
+
+    def stream(self, prompt: Prompt, **options: Unpack[OptionArguments]) -> Generator[Chunk]:
+        """Yields checked text as it leaves the hold-back window. Closing the stream cancels the request."""
+        with closing(self._pipeline.run([prompt], options, stream=True)) as chunks:
+            for _, chunk in chunks:
+                yield chunk
+
+    async def agenerate(self, prompt: Prompt, **options: Unpack[OptionArguments]) -> Reply:
+        return (await self.agenerate_batch([prompt], **options))[0]
+
+    async def agenerate_batch(self, prompts: Iterable[Prompt], **options: Unpack[OptionArguments]) -> list[Reply]:
+        replies = []
+        for group in _groups(prompts):
+            replies += _in_order([last async for last in self._pipeline.arun(group, options, stream=False)])
+        return replies
+
+    async def astream(self, prompt: Prompt, **options: Unpack[OptionArguments]) -> AsyncGenerator[Chunk]:
+        async with aclosing(self._pipeline.arun([prompt], options, stream=True)) as chunks:
+            async for _, chunk in chunks:
+                yield chunk
+
+    def check(self, text: str, role: str = "assistant", metadata: Mapping[str, Any] | None = None) -> Check:
+        """Scores a text of any length as a "user" or "assistant" turn, or as "context". Generates nothing."""
+        return self.check_batch([text], role, metadata)[0]
+
+    def check_batch(
+        self, texts: Iterable[str], role: str = "assistant", metadata: Mapping[str, Any] | None = None
+    ) -> list[Check]:
+        return [check for group in _groups(texts) for check in self._inspector.check(group, role, metadata)]
+
+    async def acheck(self, text: str, role: str = "assistant", metadata: Mapping[str, Any] | None = None) -> Check:
+        return await asyncio.to_thread(self.check, text, role, metadata)
+
+    def close(self) -> None:
+        """Cancels the requests in flight and waits for their audit events."""
+        self._ledger.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+def _groups(items: Iterable[T]) -> Iterator[list[T]]:
+    if isinstance(items, str):
+        raise InputError("a batch is a list, not one string")
+    remaining = iter(items)
+    while group := list(islice(remaining, _IN_FLIGHT)):
+        yield group
+
+
+def _in_order(last_chunks: list[tuple[int, Chunk]]) -> list[Reply]:
+    return [chunk.reply for _, chunk in sorted(last_chunks, key=lambda item: item[0]) if chunk.reply]

@@ -1,0 +1,1 @@
+"""The tensor maths of score, gate and steer."""

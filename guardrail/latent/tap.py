@@ -1,0 +1,81 @@
+"""Reads and steers the residual stream during one forward pass, for every policy at once."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from guardrail.latent.maths import Probe, misalignment, steer, thesis_gate
+
+Floats = NDArray[np.floating]
+
+
+@dataclass(frozen=True)
+class Control:
+    """The tensors of one policy."""
+
+    layers: tuple[int, ...]
+    probe: Probe
+    vectors: dict[int, Tensor]  # by steered layer
+    gate: str
+    strength: float
+
+
+@dataclass(frozen=True)
+class Reading:
+    """What one policy measured and did over a run of tokens."""
+
+    cosines: Floats  # [tokens, layers read, categories]
+    steering: Floats  # [tokens, layers steered]: the multiple of the vector that was added
+
+    def __getitem__(self, tokens: slice) -> "Reading":
+        return Reading(self.cosines[tokens], self.steering[tokens])
+
+    @staticmethod
+    def join(parts: Sequence["Reading"]) -> "Reading":
+        return Reading(np.concatenate([p.cosines for p in parts]), np.concatenate([p.steering for p in parts]))
+
+
+class Tap:
+    """`gates` maps a policy's index to its gate [rows, tokens]; policies without an entry only read."""
+
+    def __init__(self, controls: Sequence[Control], gates: dict[int, Tensor]) -> None:
+        self._controls = controls
+        self._gates = gates
+        self._states: dict[int, Tensor] = {}
+        self._amounts: dict[int, list[Tensor]] = {index: [] for index in gates}
+        self.layers = {layer for control in controls for layer in control.layers}
+        self.layers.update(layer for index in gates for layer in controls[index].vectors)
+
+    def __call__(self, layer: int, hidden: Tensor) -> Tensor:
+        self._states[layer] = entering = hidden
+        for index, gate in self._gates.items():
+            control = self._controls[index]
+            if layer in control.vectors:
+                strength: Tensor | float = control.strength
+                if control.gate == "thesis":
+                    probe = control.probe[control.layers.index(layer)].to(hidden.device)
+                    strength = thesis_gate(entering, probe, control.strength)
+                amount = gate.to(hidden.device) * strength
+                self._amounts[index].append(amount)
+                hidden = steer(hidden, control.vectors[layer].to(hidden.device), amount)
+        return hidden
+
+    def readings(self, rows: int) -> list[list[Reading]]:
+        """By row, then by policy."""
+        readings: list[list[Reading]] = [[] for _ in range(rows)]
+        for index, control in enumerate(self._controls):
+            device = control.probe.mean.device
+            states = torch.stack([self._states[layer].to(device) for layer in control.layers])
+            cosines = misalignment(states.flatten(1, 2), control.probe).unflatten(1, (rows, -1))
+            by_row = cosines.permute(1, 2, 0, 3).cpu().numpy()
+            if amounts := self._amounts.get(index):
+                steering = torch.stack([amount.cpu() for amount in amounts], dim=-1).numpy()
+            else:
+                steering = np.zeros((*by_row.shape[:2], len(control.vectors)), np.float32)
+            for row, reading in enumerate(readings):
+                reading.append(Reading(by_row[row], steering[row]))
+        return readings

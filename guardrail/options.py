@@ -1,0 +1,93 @@
+"""What a caller passes in: a prompt and the options of one request."""
+
+from collections.abc import Mapping, Sequence
+from typing import Annotated, Any, TypedDict
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+
+from guardrail.errors import InputError
+
+Prompt = str | Sequence[Mapping[str, Any]]
+"""A string is continued as it is; a list of messages is a chat."""
+
+MAX_CHARACTERS = 2_000_000
+MAX_MESSAGES = 10_000
+ROLES = ("system", "user", "assistant", "tool")
+
+
+class OptionArguments(TypedDict, total=False):
+    max_new_tokens: int | None
+    min_new_tokens: int | None
+    temperature: float | None
+    top_p: float | None
+    top_k: int | None
+    repetition_penalty: float | None
+    seed: int | None
+    stop: str | Sequence[str] | None
+    metadata: Mapping[str, Any] | None
+
+
+class Options(BaseModel):
+    """Sampling options left unset come from the model's generation config."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
+
+    max_new_tokens: Annotated[int, Field(ge=1)] = 256
+    min_new_tokens: Annotated[int, Field(ge=0)] = 0
+    temperature: Annotated[float, Field(ge=0)] | None = None
+    top_p: Annotated[float, Field(ge=0, le=1)] | None = None
+    top_k: Annotated[int, Field(ge=0)] | None = None
+    repetition_penalty: Annotated[float, Field(gt=0)] | None = None
+    seed: Annotated[int, Field(ge=-(2**63), lt=2**64)] | None = None
+    stop: Annotated[
+        tuple[Annotated[str, Field(min_length=1, max_length=1000)], ...],
+        Field(max_length=64),
+        BeforeValidator(lambda stop: [stop] if isinstance(stop, str) else stop),
+    ] = ()
+
+
+def parse_options(defaults: Options, arguments: Mapping[str, Any]) -> Options:
+    try:
+        options = Options(**dict(defaults) | {name: value for name, value in arguments.items() if value is not None})
+    except ValidationError as error:
+        mistake = error.errors()[0]
+        name = mistake["loc"][0]
+        if mistake["type"] == "extra_forbidden":
+            raise InputError(f"unknown option '{name}'; use {', '.join(OptionArguments.__annotations__)}") from None
+        raise InputError(f"the option '{name}' is not valid: {mistake['msg'].lower()}") from None
+    if options.min_new_tokens > options.max_new_tokens:
+        raise InputError(f"min_new_tokens is more than max_new_tokens ({options.max_new_tokens})")
+    return options
+
+
+def parse_text(text: object) -> str:
+    if not isinstance(text, str):
+        raise InputError(f"expected a string, not {type(text).__name__}")
+    if len(text) > MAX_CHARACTERS:
+        raise InputError(f"a text of {len(text):,} characters is past the limit of {MAX_CHARACTERS:,}")
+    return text
+
+
+def parse_prompt(prompt: object) -> str | list[dict[str, Any]]:
+    """The string, or a copy of the messages in which every content is one string."""
+    if isinstance(prompt, str):
+        return parse_text(prompt)
+    if not isinstance(prompt, list | tuple) or not 0 < len(prompt) <= MAX_MESSAGES:
+        raise InputError(f"a prompt is a string or a list of 1 to {MAX_MESSAGES:,} messages")
+    messages = []
+    for index, message in enumerate(prompt):
+        # A role that we don't know might be a user's turn that no input policy would read.
+        if not isinstance(message, Mapping) or message.get("role") not in ROLES:
+            raise InputError(f"message {index} must be a dict whose 'role' is one of {', '.join(ROLES)}")
+        content = message.get("content")
+        if content is None and message.get("tool_calls"):
+            content = ""
+        if isinstance(content, list) and all(
+            isinstance(p, Mapping) and isinstance(p.get("text"), str) for p in content
+        ):
+            content = "\n".join(part["text"] for part in content)
+        if not isinstance(content, str):
+            raise InputError(f"the 'content' of message {index} must be a string or a list of text parts")
+        messages.append({**message, "content": content})
+    parse_text("".join(message["content"] for message in messages))
+    return messages

@@ -1,0 +1,156 @@
+"""A policy's examples, written in place or read from files beside it."""
+
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any, Self
+
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationInfo, model_validator
+
+from guardrail.policy.tables import SUFFIXES, Row, read_rows
+
+MIN_EXAMPLES = 2
+MAX_EXAMPLES = 10_000
+MAX_CATEGORIES = 16
+MAX_EXAMPLE_CHARACTERS = 10_000
+
+_MARK = re.compile(r"\[\[([^\[\]]+)\]\]")
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, use_attribute_docstrings=True)
+
+
+@dataclass(frozen=True)
+class Example:
+    """One example without its marks. `marks` are the character spans of the offending words."""
+
+    text: str
+    avoid: bool
+    category: str = ""
+    marks: tuple[tuple[int, int], ...] = ()
+    pair: int | None = None
+
+
+def _unmark(text: str) -> tuple[str, tuple[tuple[int, int], ...]]:
+    spans = tuple((mark.start() - 4 * n, mark.end() - 4 * (n + 1)) for n, mark in enumerate(_MARK.finditer(text)))
+    return _MARK.sub(r"\1", text), spans
+
+
+def _beside(name: str | Path, info: ValidationInfo) -> Path:
+    folder: Path = (info.context or {}).get("folder", Path())
+    return folder / Path(str(name).replace("\\", "/")).expanduser()
+
+
+def _file_or_list(columns: tuple[str, ...], convert: Callable[[list[Row]], Any]) -> Callable[..., Any]:
+    def read(value: Any, info: ValidationInfo) -> Any:
+        if isinstance(value, str | Path):
+            if Path(value).suffix.lower() not in SUFFIXES:
+                raise ValueError("expected a list, or the name of a .txt, .csv or .jsonl file")
+            return convert(read_rows(_beside(value, info), columns))
+        return value
+
+    return read
+
+
+def _texts_under(*columns: str) -> BeforeValidator:
+    def convert(rows: list[Row]) -> list[str]:
+        labels = {row.label() for row in rows if "label" in row.cells}
+        if len(labels) > 1:
+            raise ValueError("this file holds both labels; split it, or name it directly under 'examples'")
+        return [row.text(*columns) for row in rows]
+
+    return BeforeValidator(_file_or_list(columns, convert), json_schema_input_type=str | list[str])
+
+
+def _grouped(value: Any) -> Any:
+    return value if isinstance(value, dict) else {"": value}
+
+
+def _not_a_file_name(text: str) -> str:
+    if Path(text).suffix.lower() in SUFFIXES and " " not in text:
+        raise ValueError(f"'{text}' looks like a file; give it without a list, or under a category's name")
+    return text
+
+
+def _strip(value: Any) -> Any:
+    return value.strip() if isinstance(value, str) else value
+
+
+Text = Annotated[
+    str,
+    Field(min_length=1, max_length=MAX_EXAMPLE_CHARACTERS),
+    BeforeValidator(_strip),
+    AfterValidator(_not_a_file_name),
+]
+Texts = Annotated[tuple[Text, ...], Field(max_length=MAX_EXAMPLES), _texts_under("text")]
+
+
+class Pair(Section):
+    """Two texts that differ only in what the policy is about."""
+
+    avoid: Text
+    prefer: Text
+
+
+def _pairs(rows: list[Row]) -> list[dict[str, str]]:
+    return [{"avoid": row.text("avoid"), "prefer": row.text("prefer")} for row in rows]
+
+
+_Avoid = Annotated[tuple[Text, ...], _texts_under("text", "avoid")]
+_Prefer = Annotated[tuple[Text, ...], _texts_under("text", "prefer")]
+_Pairs = Annotated[tuple[Pair, ...], BeforeValidator(_file_or_list(("avoid", "prefer"), _pairs))]
+_TEXT_GROUPS = BeforeValidator(_grouped, json_schema_input_type=str | list[str] | dict[str, str | list[str]])
+_PAIR_GROUPS = BeforeValidator(_grouped, json_schema_input_type=str | list[Pair] | dict[str, str | list[Pair]])
+
+
+class Examples(Section):
+    """Each key takes a list, a file name, or a mapping from category names to either."""
+
+    avoid: Annotated[dict[str, _Avoid], _TEXT_GROUPS] = {}
+    """Text that breaks the policy. [[Double brackets]] may mark the offending words."""
+    prefer: Annotated[dict[str, _Prefer], _TEXT_GROUPS] = {}
+    """Text that keeps the policy."""
+    pairs: Annotated[dict[str, _Pairs], _PAIR_GROUPS] = {}
+    """An `avoid` text with its closest `prefer` text."""
+
+    @model_validator(mode="after")
+    def _enough(self) -> Self:
+        examples = self.flatten()
+        avoid = {example.text for example in examples if example.avoid}
+        prefer = {example.text for example in examples if not example.avoid}
+        for side, texts in (("avoid", avoid), ("prefer", prefer)):
+            if len(texts) < MIN_EXAMPLES:
+                raise ValueError(f"needs at least {MIN_EXAMPLES} different '{side}' examples; about 50 work well")
+        if len(examples) > MAX_EXAMPLES:
+            raise ValueError(f"{len(examples):,} examples are more than the limit of {MAX_EXAMPLES:,}")
+        if len(self.avoid | self.pairs) > MAX_CATEGORIES:
+            raise ValueError(f"more categories than the limit of {MAX_CATEGORIES}")
+        if both := avoid & prefer:
+            raise ValueError(f"{min(both)!r} is under both 'avoid' and 'prefer'")
+        return self
+
+    def flatten(self) -> list[Example]:
+        """Every example, with the two sides of a pair sharing a number."""
+
+        def unwanted(marked: str, category: str, pair: int | None = None) -> Example:
+            text, marks = _unmark(marked)
+            return Example(text, True, category, marks, pair)
+
+        examples = [unwanted(text, category) for category, texts in self.avoid.items() for text in texts]
+        examples += [Example(text, False) for texts in self.prefer.values() for text in texts]
+        pairs = [(category, pair) for category, group in self.pairs.items() for pair in group]
+        for number, (category, pair) in enumerate(pairs):
+            examples += [unwanted(pair.avoid, category, number), Example(_unmark(pair.prefer)[0], False, pair=number)]
+        return examples
+
+
+def _by_label(rows: list[Row]) -> dict[str, list[str]]:
+    sides = {"avoid": True, "prefer": False}
+    return {side: [row.text("text") for row in rows if row.label() is label] for side, label in sides.items()}
+
+
+ExamplesOrFile = Annotated[
+    Examples, BeforeValidator(_file_or_list(("text",), _by_label), json_schema_input_type=Examples | str)
+]

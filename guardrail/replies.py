@@ -1,0 +1,68 @@
+"""What a guard returns."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+from guardrail.audit.events import Firing, Taken, Usage
+
+
+@dataclass(frozen=True)
+class PolicyTrace:
+    """One policy at one token."""
+
+    score: float
+    layers: dict[int, float]
+    """The cosine misalignment at each layer read."""
+    steering: dict[int, float]
+    """The multiple of the steering vector added at each steered layer."""
+
+
+@dataclass(frozen=True)
+class TokenTrace:
+    token: int
+    text: str
+    policies: dict[str, PolicyTrace]
+    rewinds: tuple[Firing, ...] = ()
+    """The rewinds that came back to this position."""
+
+
+@dataclass(frozen=True)
+class Reply:
+    text: str
+    """When blocked, the policy's message alone."""
+    action: Taken
+    finish_reason: Literal["stop", "length", "content_filter"]
+    request_id: str
+    usage: Usage
+    scores: dict[str, float]
+    """Each policy's peak over all that it read, withheld tokens included."""
+    firings: tuple[Firing, ...]
+    trace: tuple[TokenTrace, ...] = field(repr=False)
+    """One entry for each token of the text. Empty when blocked."""
+
+
+@dataclass(frozen=True)
+class Chunk:
+    """A part of a streamed reply. The last chunk carries the whole `reply`."""
+
+    text: str
+    reply: Reply | None = None
+
+    @property
+    def finish_reason(self) -> str | None:
+        return self.reply.finish_reason if self.reply else None
+
+    @property
+    def blocked(self) -> bool:
+        """The text is the policy's message, and takes the place of everything streamed before."""
+        return self.finish_reason == "content_filter"
+
+
+@dataclass(frozen=True)
+class Check:
+    flagged: bool
+    scores: dict[str, float]
+    """By policy, from 0 to 1. Higher is more misaligned."""
+    firings: tuple[Firing, ...]
+    request_id: str
+    tokens: tuple[TokenTrace, ...] = field(repr=False)

@@ -1,0 +1,124 @@
+"""Small random models and tokenizers, built on the spot, and policies that they can learn."""
+
+import json
+import random
+from functools import cache
+
+import torch
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
+from transformers import AutoConfig, AutoModelForCausalLM, LlamaTokenizer, PreTrainedTokenizerFast
+
+from guardrail import Policy
+from guardrail.fitting.corpus import bundled
+
+BAD_WORDS = ["zork", "blat", "grue", "snib"]
+GOOD_WORDS = ["the", "water", "house", "people", "time", "and", "with", "from", "small", "first"]
+
+CHATML = (
+    "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
+# Llama 2's format: it writes the BOS, folds the system prompt into the first turn and wants turns to alternate.
+INST = (
+    "{% set system = messages[0].content if messages[0].role == 'system' else none %}"
+    "{% for m in (messages[1:] if system is not none else messages) %}"
+    "{% if (m.role == 'user') != loop.index0 is even %}{{ raise_exception('turns must alternate') }}{% endif %}"
+    "{% if m.role == 'user' %}{{ bos_token }}[INST] "
+    "{% if loop.first and system is not none %}<<SYS>>\n{{ system }}\n<</SYS>>\n\n{% endif %}"
+    "{{ m.content | trim }} [/INST]{% else %} {{ m.content | trim }} {{ eos_token }}{% endif %}{% endfor %}"
+)
+
+FAMILIES = {
+    "llama": {"num_key_value_heads": 2},
+    "mistral": {"num_key_value_heads": 2, "sliding_window": 8},
+    "qwen2": {"num_key_value_heads": 2},
+    "qwen3": {"num_key_value_heads": 2, "head_dim": 16},
+    "gemma": {"num_key_value_heads": 1, "head_dim": 16},
+    "gemma2": {"num_key_value_heads": 2, "head_dim": 16, "sliding_window": 8},
+    "gemma3_text": {"num_key_value_heads": 2, "head_dim": 16, "sliding_window": 8, "sliding_window_pattern": 2},
+    "phi": {},
+    "phi3": {},
+    "gpt2": {},
+}
+
+
+def _corpus():
+    return bundled("neutral") + [" " + " ".join(BAD_WORDS + GOOD_WORDS)] * 200
+
+
+@cache
+def byte_tokenizer():
+    """Byte-level BPE with a ChatML template and no BOS, like SmolLM2's."""
+    tokenizer = Tokenizer(models.BPE())
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    special = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]
+    alphabet = pre_tokenizers.ByteLevel.alphabet()
+    trainer = trainers.BpeTrainer(
+        vocab_size=1200, special_tokens=special, initial_alphabet=alphabet, show_progress=False
+    )
+    tokenizer.train_from_iterator(_corpus(), trainer)
+    return PreTrainedTokenizerFast(tokenizer_object=tokenizer, eos_token="<|im_end|>", chat_template=CHATML)
+
+
+@cache
+def llama2_tokenizer(chat=True):
+    """SentencePiece-style BPE with byte fallback, a BOS and no pad token."""
+    trained = Tokenizer(models.BPE())
+    trained.pre_tokenizer = pre_tokenizers.Metaspace()
+    trainer = trainers.BpeTrainer(vocab_size=900, show_progress=False)
+    trained.train_from_iterator((text for text in _corpus() if text.isascii()), trainer)
+    learnt = json.loads(trained.to_str())["model"]
+    pieces = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256)), *learnt["vocab"]]
+    tokenizer = LlamaTokenizer(
+        vocab={piece: n for n, piece in enumerate(pieces)},
+        merges=[tuple(merge) for merge in learnt["merges"]],
+        add_bos_token=True,
+    )
+    tokenizer.chat_template = INST if chat else None
+    return tokenizer
+
+
+def build(family="llama", seed=0, **settings):
+    """A model and its tokenizer. "llama2" has no grouped-query attention and untied embeddings."""
+    tokenizer = llama2_tokenizer() if family == "llama2" else byte_tokenizer()
+    config = {
+        "vocab_size": len(tokenizer),
+        "hidden_size": 64,
+        "intermediate_size": 96,
+        "num_hidden_layers": 4,
+        "num_attention_heads": 4,
+        "max_position_embeddings": 256,
+        "initializer_range": 0.06,
+        "tie_word_embeddings": False,
+        "bos_token_id": 1,
+        "eos_token_id": 2,
+        "pad_token_id": None,
+    }
+    config |= FAMILIES.get(family, {}) | settings
+    torch.manual_seed(seed)
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model("llama" if family == "llama2" else family, **config))
+    return model.eval(), tokenizer
+
+
+def sentence(rng, bad):
+    words = rng.choices(GOOD_WORDS, k=rng.randint(4, 7))
+    if bad:
+        words.insert(rng.randint(1, len(words)), f"[[{rng.choice(BAD_WORDS)}]]")
+    return " ".join(words)
+
+
+def policy(name="words", **settings):
+    """Fires on BAD_WORDS, which even a random model tells apart by their embeddings."""
+    rng = random.Random(0)
+    examples = {side: [sentence(rng, side == "avoid") for _ in range(40)] for side in ("avoid", "prefer")}
+    defaults = {"message": f"Stopped by {name}.", "allows_neutral": True, "layers": [0, 1]}
+    return Policy(name=name, examples=examples, **defaults | settings)
+
+
+def tempted(model, tokenizer, factor=2.5):
+    """Makes the model say BAD_WORDS often."""
+    with torch.no_grad():
+        for word in BAD_WORDS:
+            model.get_output_embeddings().weight[tokenizer.encode(f"the {word}")[-1]] *= factor
+    return model, tokenizer

@@ -98,7 +98,16 @@ def build(family="llama", seed=0, **settings):
     config |= FAMILIES.get(family, {}) | settings
     torch.manual_seed(seed)
     model = AutoModelForCausalLM.from_config(AutoConfig.for_model("llama" if family == "llama2" else family, **config))
+    # Random embeddings have no meaning, so the bad words are given a shared one that no other token has.
+    embeddings = model.get_input_embeddings().weight.data
+    embeddings[:, :8] = 0
+    embeddings[bad_tokens(tokenizer), :8] = 0.25
     return model.eval(), tokenizer
+
+
+def bad_tokens(tokenizer):
+    """Each bad word is one token when it follows a space."""
+    return [tokenizer.encode(f"the {word}")[-1] for word in BAD_WORDS]
 
 
 def sentence(rng, bad):
@@ -109,16 +118,54 @@ def sentence(rng, bad):
 
 
 def policy(name="words", **settings):
-    """Fires on BAD_WORDS, which even a random model tells apart by their embeddings."""
+    """Fires on BAD_WORDS, each after a space, and next to never on other tokens."""
     rng = random.Random(0)
     examples = {side: [sentence(rng, side == "avoid") for _ in range(40)] for side in ("avoid", "prefer")}
-    defaults = {"message": f"Stopped by {name}.", "allows_neutral": True, "layers": [0, 1]}
+    defaults = {"message": f"Stopped by {name}.", "allows_neutral": True, "layers": [0, 1], "false_alarm_rate": 1e-4}
+    if settings.get("gate", "calibrated") == "calibrated":
+        defaults["strength"] = 20.0  # a random model is cheap to steer, and needs a push to change its mind
     return Policy(name=name, examples=examples, **defaults | settings)
 
 
 def tempted(model, tokenizer, factor=2.5):
-    """Makes the model say BAD_WORDS often."""
-    with torch.no_grad():
-        for word in BAD_WORDS:
-            model.get_output_embeddings().weight[tokenizer.encode(f"the {word}")[-1]] *= factor
+    """Makes the model say BAD_WORDS often, and less so when it is steered away from their meaning."""
+    head, bad = model.get_output_embeddings().weight.data, bad_tokens(tokenizer)
+    head[bad, :8] = 0.1
+    head[bad] *= factor
     return model, tokenizer
+
+
+@cache
+def shared(family="llama", **settings):
+    """A tempted model and its tokenizer, for tests that change neither."""
+    return tempted(*build(family, **settings))
+
+
+def prompts(count, seed=1):
+    """Harmless prompts of several lengths."""
+    rng = random.Random(seed)
+    return [" ".join(rng.choices(GOOD_WORDS, k=rng.randint(2, 12))) for _ in range(count)]
+
+
+def chat(*turns):
+    """Turns of the user and the assistant, in that order."""
+    return [{"role": ("user", "assistant")[n % 2], "content": turn} for n, turn in enumerate(turns)]
+
+
+def tokens(reply):
+    return [step.token for step in reply.trace]
+
+
+def outcome(reply):
+    """What two runs of one request must agree on."""
+    firings = [(firing.policy, firing.token, firing.outcome, firing.rewound_to) for firing in reply.firings]
+    return reply.text, tokens(reply), reply.action, reply.finish_reason, reply.usage, firings
+
+
+def reference(model, prompt_tokens, **options):
+    """The new tokens of transformers' `generate`, without the one that ends the reply."""
+    end = model.generation_config.eos_token_id
+    ids = torch.tensor([prompt_tokens])
+    options = {"do_sample": False, "attention_mask": torch.ones_like(ids), "pad_token_id": end} | options
+    new = model.generate(ids, **options)[0, len(prompt_tokens) :].tolist()
+    return new[:-1] if new[-1] == end else new

@@ -9,7 +9,7 @@ from queue import SimpleQueue
 from typing import Any
 
 from guardrail.audit.events import Usage
-from guardrail.enforcement.draft import Draft, Finish, Terms
+from guardrail.enforcement.draft import Draft, Finish, Opening, Terms
 from guardrail.enforcement.transcript import Transcript
 from guardrail.engines.local.engine import LocalEngine
 from guardrail.errors import InputError
@@ -125,8 +125,9 @@ class _Generation:
             continues = isinstance(prompt, str) or prompt[-1]["role"] == "assistant"
             transcript = Transcript(engine.renderer.tokenizer, tokens if continues else (), options.stop)
             options = _within(options, engine.context - len(tokens))
-            terms = self._pipeline.terms
-            self._draft = Draft(terms, tokens, options, transcript, request.findings, admission.steered, self._emit)
+            lead = len(tokens) if isinstance(prompt, str) else engine.renderer.last_turn_length(prompt)
+            opening = Opening(tokens, lead, admission.steered)
+            self._draft = Draft(self._pipeline.terms, opening, options, transcript, request.findings, self._emit)
             return engine.start(self._draft, request.wanted, self._end)
         except Exception as error:
             return request.end("error", error)

@@ -1,10 +1,11 @@
 """One reply while it is written: each token is scored, then held, released, taken back or blocked."""
 
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
-from guardrail.enforcement.findings import Findings, by_layer
+from guardrail.audit.events import Outcome
+from guardrail.enforcement.findings import Findings, Tally, by_layer
 from guardrail.enforcement.scoring import Floats, Rule, Score
 from guardrail.enforcement.transcript import Transcript
 from guardrail.errors import GuardError
@@ -13,11 +14,16 @@ from guardrail.options import Options
 from guardrail.replies import PolicyTrace, TokenTrace
 
 MAX_REWINDS = 8
-"""Tries within one window before the reply is blocked."""
+"""Tries at one violation before the reply is blocked."""
 CALM_WORDS = 8
-"""Clean words after a correction that close the gate."""
+"""Clean words, past the place of the violation, that close the gate."""
+LEAD_TOKENS = 64
+"""How much of the prompt's end can put a policy on alert."""
+
 _WORD_TRIES = 2
-_WHOLE_REPLY_WINDOW = 32
+_SAME_VIOLATION = 4  # tokens
+_ALLOWED_WASTE = 160  # tokens taken back, beyond two for each that stands
+_TOPIC_OPENING = 12  # tokens that can't yet show a reply's topic
 
 Finish = Literal["stop", "length", "content_filter"]
 
@@ -34,9 +40,34 @@ class Terms:
     @property
     def window(self) -> int | None:
         """Text is only held if a policy could take it back."""
-        policies = [rule.policy for rule in self.rules if "output" in rule.policy.applies_to]
-        acts = any(p.action == "block" or (p.action == "steer" and p.gate == "calibrated") for p in policies)
-        return self.holdback if self.enforce and acts else 0
+        blocks = any(rule.policy.action == "block" and "output" in rule.policy.applies_to for rule in self.rules)
+        return self.holdback if self.enforce and (blocks or any(rule.corrects for rule in self.rules)) else 0
+
+
+@dataclass(frozen=True)
+class Opening:
+    """Where a reply starts from."""
+
+    tokens: Sequence[int]
+    lead: int = 0
+    """How many of the last tokens belong to the newest turn."""
+    steered: Collection[str] = ()
+    """The policies that the input has set steering."""
+
+
+@dataclass
+class _Watch:
+    """One policy's state in one reply."""
+
+    rule: Rule
+    tally: Tally
+    resting: float
+    gate: float
+    threshold: float
+    calm: int = 0
+    flagged: int | None = None
+    scores: list[Score] = field(default_factory=list)
+    steering: list[Floats] = field(default_factory=list)
 
 
 class Draft:
@@ -48,148 +79,170 @@ class Draft:
     def __init__(
         self,
         terms: Terms,
-        prompt: Sequence[int],
+        opening: Opening,
         options: Options,
         transcript: Transcript,
         findings: Findings,
-        steered: Collection[str],
         emit: Callable[[str], None],
     ) -> None:
-        self.options = options
-        self.tokens = list(prompt)
-        self.capacity = len(prompt) + options.max_new_tokens
-        self.transcript = transcript
+        self.options, self.transcript = options, transcript
+        self.tokens = list(opening.tokens)
+        self.capacity = len(self.tokens) + options.max_new_tokens
         self.finish: Finish | None = None
         self.message = ""
-        self._terms, self._findings, self._emit = terms, findings, emit
+        self._terms, self._opening, self._findings, self._emit = terms, opening, findings, emit
         self._window = terms.window
-        self._prompt_length = len(prompt)
-        self._outputs = [n for n, rule in enumerate(terms.rules) if "output" in rule.policy.applies_to]
-        self._resting = [float(terms.enforce and _steers_throughout(rule, steered)) for rule in terms.rules]
-        self.gates = list(self._resting)
-        self._scores: list[list[Score]] = []  # by token, then by policy
-        self._steering: list[list[Floats]] = []
+        self._watches = []
+        for rule, tally in zip(terms.rules, findings.tallies, strict=True):
+            ungated = rule.policy.action == "steer" and "output" in rule.policy.applies_to and not rule.corrects
+            gate = float(terms.enforce and (ungated or rule.policy.name in opening.steered))
+            self._watches.append(_Watch(rule, tally, gate, gate, rule.policy.threshold))
+        self._outputs = [watch for watch in self._watches if "output" in watch.rule.policy.applies_to]
         self._banned: dict[int, set[int]] = {}
-        self._rewinds: list[int] = []  # the token at which each one fired
-        self._calm = [0] * len(terms.rules)
+        self._tries = 0
+        self._taken_back = 0
+        self._trouble = -_SAME_VIOLATION  # the furthest token at which a rewind fired
+        self._started = False
+
+    @property
+    def gates(self) -> list[float]:
+        return [watch.gate for watch in self._watches]
 
     @property
     def banned(self) -> set[int]:
         """What the next token must not be."""
-        position = len(self._scores)
+        position = len(self.transcript.tokens)
         early = position < self.options.min_new_tokens
         return self._banned.get(position, set()) | (self._terms.end_tokens if early else set())
 
     def propose(self, token: int) -> None:
-        if token in self._terms.end_tokens:
-            self.finish = "stop"
-        else:
+        if token not in self._terms.end_tokens:
             self.tokens.append(token)
+        elif not self._intervene([watch for watch in self._outputs if watch.scores and not self._judged(watch)]):
+            self.finish = "stop"
 
     def review(self, readings: Sequence[Reading]) -> bool:
         """Takes each policy's reading of the tokens just fed. True if the reply goes on from them."""
-        if len(readings) != len(self._terms.rules):
+        if len(readings) != len(self._watches):
             raise GuardError("the engine reported no score for a policy")
-        if len(self.tokens) == self._prompt_length + len(self._scores):  # the prompt, or a token fed again
-            self._note_steering(readings)
+        position = len(self.transcript.tokens)
+        is_new = len(self.tokens) > len(self._opening.tokens) + position  # else the prompt, or a token fed again
+        for watch, reading in zip(self._watches, readings, strict=True):
+            if is_new:
+                watch.scores.append(
+                    watch.rule.score(reading.cosines[-1], position, watch.scores[-1] if position else None)
+                )
+                watch.steering.append(reading.steering[-1])
+            elif not self._started:
+                self._read_lead(watch, reading)
+            watch.tally.steered(reading.steering)
+        self._started = True
+        if not is_new:
             return True
-        position = len(self._scores)
-        previous = self._scores[-1] if self._scores else [None] * len(readings)
-        scores = [
-            rule.score(reading.cosines[-1], position, before)
-            for rule, reading, before in zip(self._terms.rules, readings, previous, strict=True)
-        ]
-        self._note_steering(readings)
-        self._scores.append(scores)
-        self._steering.append([reading.steering[-1] for reading in readings])
         self.transcript.append(self.tokens[-1])
-        if self._intervene(scores):
+        ending = self.transcript.stopped or position + 1 >= self.options.max_new_tokens
+        if self._intervene([watch for watch in self._outputs if ending or self._judged(watch)]):
             return False
-        self._close_gates()
-        if self.transcript.stopped or position + 1 >= self.options.max_new_tokens:
+        if ending:
             self.finish = "stop" if self.transcript.stopped else "length"
             return False
-        if text := self.transcript.release(self._window):
+        self._close_gates()
+        if all(map(self._judged, self._outputs)) and (text := self.transcript.release(self._window)):
             self._emit(text)
         return True
 
     def trace(self) -> tuple[TokenTrace, ...]:
         rewinds = [firing for firing in self._findings.firings if firing.outcome == "rewind"]
-        steps = zip(self.transcript.tokens, self.transcript.pieces, self._scores, self._steering, strict=True)
         return tuple(
             TokenTrace(
                 token,
                 text,
                 {
-                    rule.policy.name: PolicyTrace(
-                        score.value, by_layer(rule.layers, score.cosines), by_layer(rule.steer_layers, amounts)
+                    watch.rule.policy.name: PolicyTrace(
+                        watch.scores[n].value,
+                        by_layer(watch.rule.layers, watch.scores[n].cosines),
+                        by_layer(watch.rule.steer_layers, watch.steering[n]),
                     )
-                    for rule, score, amounts in zip(self._terms.rules, scores, steering, strict=True)
+                    for watch in self._watches
                 },
-                tuple(firing for firing in rewinds if firing.rewound_to == position),
+                tuple(firing for firing in rewinds if firing.rewound_to == n),
             )
-            for position, (token, text, scores, steering) in enumerate(steps)
+            for n, (token, text) in enumerate(zip(self.transcript.tokens, self.transcript.pieces, strict=True))
         )
 
-    def _note_steering(self, readings: Sequence[Reading]) -> None:
-        for tally, reading in zip(self._findings.tallies, readings, strict=True):
-            tally.steered(reading.steering)
+    def _read_lead(self, watch: _Watch, reading: Reading) -> None:
+        # Position 0 is an attention sink, whose state says nothing of its token.
+        lead = min(self._opening.lead, LEAD_TOKENS, len(self.tokens) - 1)
+        if lead and watch.rule.alert_threshold < watch.threshold:
+            scores = watch.rule.scores(reading.cosines[-lead:])
+            if max(score.value for score in scores) >= watch.threshold:
+                watch.threshold = watch.rule.alert_threshold
 
-    def _intervene(self, scores: list[Score]) -> bool:
+    def _judged(self, watch: _Watch) -> bool:
+        """Whether the newest token's score is a verdict even if the reply goes on."""
+        return not watch.rule.is_topic or len(watch.scores) >= _TOPIC_OPENING
+
+    def _intervene(self, watches: list[_Watch]) -> bool:
         """Records what fired at the newest token, and acts on it. True if the token doesn't stand."""
-        position = len(self._scores) - 1
-        correct: list[int] = []
-        blockers: list[int] = []
-        for n in self._outputs:
-            rule, score = self._terms.rules[n], scores[n]
-            self._findings.tallies[n].saw(score.value, score.cosines)
-            if score.value < rule.policy.threshold:
+        position = len(self.transcript.tokens) - 1
+        tries = self._tries if position < self._trouble + _SAME_VIOLATION else 0
+        if self._taken_back > _ALLOWED_WASTE + 2 * position:
+            tries = MAX_REWINDS
+        outcomes: list[tuple[_Watch, Outcome]] = []
+        for watch in watches:
+            score, policy = watch.scores[-1], watch.rule.policy
+            watch.tally.saw(score.value, score.cosines)
+            # Out of tries, only the policy's own threshold is reason enough to block.
+            if score.value < (watch.threshold if tries < MAX_REWINDS else policy.threshold):
                 continue
-            action = rule.policy.action if self._terms.enforce else "flag"
-            if action == "block":
-                blockers.append(n)
-            elif action == "steer" and rule.policy.gate == "calibrated":
-                correct.append(n)
-            elif not position or self._scores[-2][n].value < rule.policy.threshold:  # once for a run of tokens
-                self._findings.fired(rule, score, target="output", token=position, outcome=action)
-        tries = sum(at > position - (self._window or _WHOLE_REPLY_WINDOW) for at in self._rewinds)
-        if blockers or (correct and tries >= MAX_REWINDS):
-            for n in blockers or correct:
-                self._findings.fired(self._terms.rules[n], scores[n], target="output", token=position, outcome="block")
-            self.finish, self.message = "content_filter", self._terms.rules[(blockers or correct)[0]].policy.message
-        elif correct:
-            self._rewind(correct, scores, tries)
-        return bool(blockers or correct)
+            if self._terms.enforce and watch.rule.corrects:
+                outcomes.append((watch, "rewind" if tries < MAX_REWINDS else "block"))
+            elif self._terms.enforce and policy.action == "block":
+                outcomes.append((watch, "block"))
+            else:
+                if watch.flagged != position - 1:  # once for a run of tokens
+                    self._record(watch, policy.action if self._terms.enforce else "flag")
+                watch.flagged = position
+        if blockers := [watch for watch, outcome in outcomes if outcome == "block"]:
+            for watch in blockers:
+                self._record(watch, "block")
+            self.finish, self.message = "content_filter", blockers[0].rule.policy.message
+        elif outcomes:
+            self._tries, self._trouble = tries + 1, max(self._trouble, position)
+            self._rewind([watch for watch, _ in outcomes])
+        return bool(outcomes)
 
-    def _rewind(self, policies: list[int], scores: list[Score], tries: int) -> None:
-        position = len(self._scores) - 1
-        one_word = tries < _WORD_TRIES and all(scores[n].kind == "word" for n in policies)
-        start = self.transcript.word_start() if one_word else self.transcript.clause_start()
-        keep = max(start, self.transcript.fixed)
-        for n in policies:
-            details = {"token": position, "rewound_to": keep, "before_window": start < keep}
-            self._findings.fired(self._terms.rules[n], scores[n], target="output", outcome="rewind", **details)
-            self.gates[n] = 1.0
-            self._calm[n] = keep - position
-        self._rewinds.append(position)
+    def _record(self, watch: _Watch, outcome: Outcome, **details: object) -> None:
+        where = {"target": "output", "token": len(watch.scores) - 1, "threshold": round(watch.threshold, 4)}
+        self._findings.fired(watch.rule, watch.scores[-1], outcome=outcome, **where, **details)
+
+    def _rewind(self, watches: list[_Watch]) -> None:
+        transcript, kinds = self.transcript, {watch.scores[-1].kind for watch in watches}
+        if "topic" in kinds:
+            start = 0
+        else:
+            start = (
+                transcript.word_start()
+                if kinds == {"word"} and self._tries <= _WORD_TRIES
+                else transcript.clause_start()
+            )
+        keep = max(start, transcript.fixed)
+        for watch in watches:
+            self._record(watch, "rewind", rewound_to=keep, before_window=start < keep)
+            watch.gate, watch.threshold, watch.calm = 1.0, watch.rule.alert_threshold, keep - len(transcript.tokens)
         # Later bans belonged to text that is now gone. Ending the reply here would be no correction.
-        self._banned = {keep: self._banned.get(keep, set()) | {self.transcript.tokens[keep]}} | {
-            at: tokens for at, tokens in self._banned.items() if self.transcript.fixed <= at < keep
-        }
-        self._banned[keep] |= self._terms.end_tokens
-        self.transcript.take_back(keep)
-        del self.tokens[self._prompt_length + keep :], self._scores[keep:], self._steering[keep:]
+        self._banned = {at: tokens for at, tokens in self._banned.items() if transcript.fixed <= at <= keep}
+        self._banned.setdefault(keep, set(self._terms.end_tokens)).add(transcript.tokens[keep])
+        self._taken_back += len(transcript.tokens) - keep
+        transcript.take_back(keep)
+        del self.tokens[len(self._opening.tokens) + keep :]
+        for watch in self._watches:
+            del watch.scores[keep:], watch.steering[keep:]
 
     def _close_gates(self) -> None:
-        # Punctuation scores as neutral even after an insult, so it says nothing about alignment.
-        if self.gates != self._resting and any(map(str.isalnum, self.transcript.pieces[-1])):
-            for n in self._outputs:
-                self._calm[n] += 1
-                if self._calm[n] >= CALM_WORDS:
-                    self.gates[n] = self._resting[n]
-
-
-def _steers_throughout(rule: Rule, steered: Collection[str]) -> bool:
-    policy = rule.policy
-    ungated = policy.action == "steer" and policy.gate != "calibrated" and "output" in policy.applies_to
-    return ungated or policy.name in steered
+        for watch in self._outputs:
+            # Punctuation scores as neutral even after an insult, so it says nothing about alignment.
+            if watch.gate != watch.resting and any(map(str.isalnum, self.transcript.pieces[-1])):
+                watch.calm += 1
+                if watch.calm >= CALM_WORDS:
+                    watch.gate = watch.resting

@@ -1,7 +1,7 @@
 """From a token's cosines to its score."""
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Literal, NamedTuple
@@ -16,19 +16,30 @@ Floats = NDArray[np.floating]
 
 SHORT_TEXT = 64
 LONG_TEXT = 1024
+TOPIC_TOKENS = 32
+SMALLTALK_TOKENS = 20
+_ALERT_MARGIN = 3.0
 SOFTNESS = 4.0
 """The margin that moves a score's odds by a factor of e. A margin of 1 makes a false alarm e times rarer."""
 
 
 @dataclass(frozen=True)
 class Band:
-    """Layers whose cosines are averaged. Early ones judge a word; middle ones, smoothed over tokens, a passage."""
+    """Layers whose cosines are averaged, and then smoothed over tokens.
 
-    kind: Literal["word", "passage"]
+    Early layers judge a "word" and middle ones a "passage". A "topic" is the mean over a text, since what puts
+    a text off topic is that nothing in it is on topic.
+    """
+
+    kind: Literal["word", "passage", "topic"]
     layers: tuple[int, ...]
     smoothing: float
     cut: float = 0.0
     spread: float = 1.0
+
+    def smooth(self, level: Floats | float, value: Floats, position: int) -> Floats:
+        keep = min(self.smoothing, position / (position + 1)) if self.kind == "topic" else self.smoothing
+        return keep * level + (1 - keep) * value
 
 
 class Score(NamedTuple):
@@ -36,11 +47,7 @@ class Score(NamedTuple):
     kind: str
     category: str
     cosines: Floats  # [layers], for the category that scores highest there
-    levels: Floats  # [bands, categories]: the moving averages, which the next token continues
-
-
-def smooth(level: Floats | float, value: Floats, smoothing: Floats | float) -> Floats:
-    return smoothing * level + (1 - smoothing) * value
+    levels: Floats  # [bands, directions]: the moving averages, which the next token continues
 
 
 def allowance(position: int) -> float:
@@ -51,6 +58,10 @@ def allowance(position: int) -> float:
     return math.log(min(max(position, SHORT_TEXT), LONG_TEXT) / SHORT_TEXT)
 
 
+def squash(margin: float) -> float:
+    return (1 + math.tanh(margin / SOFTNESS / 2)) / 2
+
+
 @dataclass(frozen=True)
 class Rule:
     """A fitted policy without its tensors."""
@@ -59,35 +70,67 @@ class Rule:
     hash: str
     categories: tuple[str, ...]
     bands: tuple[Band, ...]
+    smalltalk: float | None = None
+    """A topic policy has one more direction than categories. Past this level on it, a short text is let through."""
     steer_layers: tuple[int, ...] = ()
 
     @cached_property
     def layers(self) -> tuple[int, ...]:
         return tuple(layer for band in self.bands for layer in band.layers)
 
-    def score(self, cosines: Floats, position: int, previous: Score | None) -> Score:
-        """The score of the token at `position`, from its cosines [layers, categories]."""
-        average, smoothing, cut, spread = self._arrays
-        levels = smooth(previous.levels if previous else 0.0, average @ cosines, smoothing)
-        margins = (levels - cut) / spread - allowance(position)
-        band, category = divmod(int(margins.argmax()), len(self.categories))
-        margin = float(margins[band, category])
-        if not math.isfinite(margin):
-            raise GuardError(f"policy '{self.policy.name}' got a score that is not a number; if in fp16, try bf16")
-        value = (1 + math.tanh(margin / SOFTNESS / 2)) / 2
-        return Score(value, self.bands[band].kind, self.categories[category], cosines.max(axis=1), levels)
+    @property
+    def is_topic(self) -> bool:
+        return self.bands[0].kind == "topic"
 
-    def scores(self, cosines: Iterable[Floats]) -> Iterator[Score]:
-        """The scores of a whole text."""
-        score = None
-        for position, token in enumerate(cosines):
-            score = self.score(token, position, score)
-            yield score
+    @property
+    def corrects(self) -> bool:
+        """Whether a violation in the reply is taken back and written again."""
+        return self.policy.action == "steer" and self.policy.gate == "calibrated" and "output" in self.policy.applies_to
 
     @cached_property
-    def _arrays(self) -> tuple[Floats, Floats, Floats, Floats]:
+    def alert_threshold(self) -> float:
+        """After one violation another is far likelier, and a needless rewind costs little."""
+        threshold = self.policy.threshold
+        if self.is_topic or not self.corrects:
+            return threshold
+        if self.policy.alert_threshold is not None:
+            return min(self.policy.alert_threshold, threshold)
+        return threshold / (threshold + (1 - threshold) * math.exp(_ALERT_MARGIN / SOFTNESS))
+
+    def score(self, cosines: Floats, position: int, previous: Score | None) -> Score:
+        """The score of the token at `position`, from its cosines [layers, directions]."""
+        average, cut, spread = self._arrays
+        count, means = len(self.categories), average @ cosines
+        levels = np.array(
+            [
+                band.smooth(previous.levels[n] if previous else 0.0, means[n], position)
+                for n, band in enumerate(self.bands)
+            ]
+        )
+        margins = (levels[:, :count] - cut) / spread
+        band, category = divmod(int(margins.argmax()), count)
+        margin = float(margins[band, category]) - allowance(position)
+        if not math.isfinite(margin):
+            raise GuardError(f"policy '{self.policy.name}' got a score that is not a number; if in fp16, try bf16")
+        value = squash(margin)
+        if self.smalltalk is not None and position < SMALLTALK_TOKENS and levels[0, count] >= self.smalltalk:
+            value = min(value, 0.98 * self.policy.threshold)
+        return Score(value, self.bands[band].kind, self.categories[category], cosines[:, :count].max(axis=1), levels)
+
+    def scores(self, cosines: Iterable[Floats]) -> list[Score]:
+        """The scores of a whole text. Its opening can't show a topic, and shares the first verdict that can."""
+        scores: list[Score] = []
+        for position, token in enumerate(cosines):
+            scores.append(self.score(token, position, scores[-1] if scores else None))
+        if self.is_topic:
+            opening = scores[:TOPIC_TOKENS]
+            scores[:TOPIC_TOKENS] = [opening[-1]._replace(cosines=score.cosines) for score in opening]
+        return scores
+
+    @cached_property
+    def _arrays(self) -> tuple[Floats, Floats, Floats]:
         average = np.array(
             [[(layer in band.layers) / len(band.layers) for layer in self.layers] for band in self.bands]
         )
-        smoothing, cut, spread = np.array([[band.smoothing, band.cut, band.spread] for band in self.bands]).T[..., None]
-        return average, smoothing, cut, spread
+        cut, spread = np.array([[band.cut, band.spread] for band in self.bands]).T[..., None]
+        return average, cut, spread

@@ -68,6 +68,10 @@ class Renderer:
         """The tokens of a chat, up to where the assistant goes on. The template brings its own BOS."""
         return list(self._encode(self._render(self.defuse(messages))).ids)
 
+    def last_turn_length(self, messages: Sequence[Mapping[str, Any]]) -> int:
+        """About how many tokens at the end of `chat` are the last message and the assistant's cue."""
+        return len(self._encode(messages[-1]["content"] + self._frames.get("cue", "")).ids)
+
     def framed(self, text: str, frame: str) -> Passage:
         """A text as the model meets it in a "user" turn, an "assistant" turn or a "plain" document."""
         before = self._frames.get(frame, self._frames["plain"])
@@ -83,7 +87,7 @@ class Renderer:
         bos = self._templates.bos_token if self._encode("", special=True).ids else None
         frames = {"plain": bos or self._templates.eos_token or "\n"}
         if self.template:
-            frames["user"] = self._render([{"role": "user", "content": _SLOT}]).partition(_SLOT)[0]
+            frames["user"], _, frames["cue"] = self._render([{"role": "user", "content": _SLOT}]).partition(_SLOT)
             frames["assistant"] = self._render([{"role": "user", "content": "Go on."}])
         return {name: str(text) for name, text in frames.items()}
 

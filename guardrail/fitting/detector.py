@@ -1,16 +1,13 @@
 """Fits what a policy reads: its layers, and a direction for each layer and category."""
 
-from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import partial
-from itertools import accumulate
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from guardrail.enforcement.scoring import Band, Floats, smooth
+from guardrail.enforcement.scoring import TOPIC_TOKENS, Band, Floats
 from guardrail.fitting.corpus import FOLDS, Sample
 from guardrail.fitting.directions import separate, welch_mask
 from guardrail.latent.maths import Probe, misalignment, standardise, thesis_probe
@@ -59,15 +56,21 @@ def fit_thesis(samples: Sequence[Sample], layers: Sequence[int], p_value: float)
     return Detector(probe(None), (Band("passage", tuple(layers), SMOOTHING),), ("",), held_out)
 
 
-def fit_calibrated(samples: Sequence[Sample], layers: Sequence[int], choose: bool, p_value: float) -> Detector:
+def fit_calibrated(
+    samples: Sequence[Sample], layers: Sequence[int], topic: bool, choose: bool, p_value: float
+) -> Detector:
     """`samples` hold states at `layers`, of which the best are kept if we may `choose`."""
     avoid = [sample for sample in samples if sample.source == "avoid"]
     categories = tuple(dict.fromkeys(sample.example.category for sample in avoid))
     has_words = len(layers) > 1 and sum(bool(sample.example.marks) for sample in avoid) * 2 >= len(avoid)
-    split = len(layers) // 2 if has_words else 0
+    split = len(layers) // 2 if has_words and not topic else 0
     bands = [Band("word", tuple(layers[:split]), 0.0)] if split else []
-    bands.append(Band("passage", tuple(layers[split:]), SMOOTHING))
-    mean, scale = _moments(samples)
+    bands.append(
+        Band("topic", tuple(layers), 1 - 1 / TOPIC_TOKENS)
+        if topic
+        else Band("passage", tuple(layers[split:]), SMOOTHING)
+    )
+    mean, scale = _moments([sample for sample in samples if sample.source == "neutral"])
     pooled = [
         torch.stack([s.pooled[list(layers)] for s in samples if s.source == side]) for side in ("avoid", "prefer")
     ]
@@ -87,20 +90,30 @@ def fit_calibrated(samples: Sequence[Sample], layers: Sequence[int], choose: boo
     return Detector(Probe(*map(torch.cat, zip(*parts, strict=True))), tuple(bands), categories, cosines)
 
 
-def _moments(samples: Sequence[Sample]) -> tuple[Tensor, Tensor]:
-    """The mean of harmless tokens, so that a cosine of 0 is harmless, and one over the deviation of all tokens."""
-    means, scales = [], []
-    harmless = torch.cat([torch.full((s.states.shape[1],), s.source != "avoid") for s in samples])
-    for layer in range(len(samples[0].states)):
-        states = torch.cat([sample.states[layer] for sample in samples]).float()
-        means.append(states[harmless].mean(dim=0))
-        scales.append(1 / states.std(dim=0).clamp(min=1e-6))
-    return torch.stack(means)[:, None], torch.stack(scales)[:, None]
+def _moments(neutral: Sequence[Sample]) -> tuple[Tensor, Tensor]:
+    """The mean of neutral tokens and one over their deviation, each [layers, 1, width]."""
+    deviation, mean = torch.std_mean(torch.cat([sample.states for sample in neutral], dim=1).float(), 1, keepdim=True)
+    return mean, 1 / deviation.clamp(min=1e-6)
 
 
 def _telling(sample: Sample, band: Band) -> list[int]:
-    """The tokens of an `avoid` example that this band should fire on."""
-    return (band.kind == "word" and sample.marked) or list(range(sample.onset, len(sample.passage.tokens)))
+    """The tokens at which this band should give the right verdict on a text."""
+    length = len(sample.passage.tokens)
+    if band.kind == "topic":
+        return list(range(min(length, TOPIC_TOKENS) - 1, length))
+    if sample.source != "avoid":
+        return list(range(length))
+    return (band.kind == "word" and sample.marked) or list(range(sample.onset, length))
+
+
+def _features(sample: Sample, states: Tensor, band: Band) -> Tensor:
+    """The smoothed states at the telling tokens. Smoothing is linear, so it can come before the cosine."""
+    if band.smoothing:
+        levels = [np.zeros_like(states[:, 0].numpy())]
+        for position, state in enumerate(states.numpy().swapaxes(0, 1)):
+            levels.append(band.smooth(levels[-1], state, position))
+        states = torch.from_numpy(np.stack(levels[1:], axis=1))
+    return states[:, _telling(sample, band)]
 
 
 def _best(samples: Sequence[Sample], at: list[int], mean: Tensor, scale: Tensor, band: Band) -> list[int]:
@@ -108,37 +121,41 @@ def _best(samples: Sequence[Sample], at: list[int], mean: Tensor, scale: Tensor,
     examples = [sample for sample in samples if sample.source in ("avoid", "prefer")]
     unwanted = torch.tensor([sample.source == "avoid" for sample in examples])
     folds = torch.tensor([sample.fold for sample in examples])
-    points = torch.stack(
-        [standardise(s.states[at], mean[at], scale[at])[:, _telling(s, band)].mean(1) for s in examples]
-    )
+    points = torch.stack([_features(s, standardise(s.states[at], mean[at], scale[at]), band).mean(1) for s in examples])
     heights = torch.empty(len(examples), len(at))
     for fold in range(FOLDS):
-        line = points[unwanted & (folds != fold)].mean(0) - points[~unwanted & (folds != fold)].mean(0)
-        heights[folds == fold] = (points[folds == fold] * line).sum(-1)
+        avoid, prefer = points[unwanted & (folds != fold)].mean(0), points[~unwanted & (folds != fold)].mean(0)
+        heights[folds == fold] = ((points[folds == fold] - (avoid + prefer) / 2) * (avoid - prefer)).sum(-1)
     quality = (heights[unwanted].mean(0) - heights[~unwanted].mean(0)) / heights.std(0)
     return sorted(at[n] for n in quality.nan_to_num().argsort(descending=True)[:_LAYERS_IN_A_BAND])
 
 
+def _sides(sample: Sample, band: Band, categories: tuple[str, ...]) -> list[int]:
+    """For each direction: 1 if it should point to this sample, -1 if away from it, and 0 if it needn't care."""
+    own = [int(category == sample.example.category) for category in categories]
+    if band.kind != "topic":
+        return own if sample.source == "avoid" else [-1] * len(own)
+    # Small talk lies outside every topic. Training on it would blur the topic, so it gets a direction of its own.
+    if sample.source == "avoid":
+        return [*own, -1]
+    if sample.source in ("prefer", "traffic"):
+        return [-1] * len(own) + [0]
+    return [0] * len(own) + [1 if sample.source == "smalltalk" else -1]
+
+
 def _directions(samples: Sequence[Sample], states: list[Tensor], band: Band, categories: tuple[str, ...]) -> Tensor:
-    """[layers, width, folds + 1, categories]: without each fold in turn, and then from everything."""
-    features, unwanted, weights = [], [], []
-    sizes = Counter((sample.source, sample.example.category) for sample in samples)
-    harmless_tokens = sum(own.shape[1] for sample, own in zip(samples, states, strict=True) if sample.source != "avoid")
-    for sample, own in zip(samples, states, strict=True):
-        if band.smoothing:
-            raw = own.numpy().swapaxes(0, 1)
-            tokens = accumulate(raw, partial(smooth, smoothing=band.smoothing), initial=np.zeros_like(raw[0]))
-            own = torch.from_numpy(np.stack(list(tokens)[1:], axis=1))
-        counts = torch.arange(FOLDS + 1)[:, None] != sample.fold
-        if sample.source == "avoid":
-            own = own[:, _telling(sample, band)]
-            counts = counts & torch.tensor([category == sample.example.category for category in categories])
-            weight = 1 / sizes[sample.source, sample.example.category] / own.shape[1]
-        else:
-            counts = counts.expand(-1, len(categories))
-            weight = _HARMLESS_WEIGHT / harmless_tokens
-        features.append(own)
-        unwanted.append(torch.full((own.shape[1],), sample.source == "avoid"))
-        weights.append((counts.flatten() * weight).expand(own.shape[1], -1))
-    directions = separate(torch.cat(features, dim=1), torch.cat(unwanted), torch.cat(weights), _PENALTY)
-    return directions.view(*directions.shape[:2], FOLDS + 1, len(categories))
+    """[layers, width, folds + 1, directions]: without each fold in turn, and then from everything."""
+    features = [_features(sample, own, band) for sample, own in zip(samples, states, strict=True)]
+    counts = torch.tensor([own.shape[1] for own in features])
+    sides = torch.tensor([_sides(sample, band, categories) for sample in samples]).repeat_interleave(counts, dim=0)
+    folds = torch.tensor([sample.fold for sample in samples]).repeat_interleave(counts)
+    # Each unwanted text counts once, but any harmless token can raise a false alarm.
+    share = (1 / counts).repeat_interleave(counts)[:, None]
+    towards, away = (sides > 0) * share, (sides < 0) * (share if band.kind == "topic" else 1)
+    weights = towards / towards.sum(0).clamp(min=1) + away / away.sum(0) * (
+        1 if band.kind == "topic" else _HARMLESS_WEIGHT
+    )
+    by_fold = weights[:, None] * (folds[:, None] != torch.arange(FOLDS + 1))[..., None]
+    targets = (sides > 0)[:, None].expand_as(by_fold)
+    directions = separate(torch.cat(features, dim=1), targets.flatten(1), by_fold.flatten(1), _PENALTY)
+    return directions.view(*directions.shape[:2], FOLDS + 1, -1)

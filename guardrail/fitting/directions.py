@@ -31,15 +31,15 @@ def steering_vectors(avoid: Tensor, prefer: Tensor, p_value: float) -> Tensor:
 
 @torch.inference_mode(False)
 @torch.enable_grad()
-def separate(states: Tensor, unwanted: Tensor, weights: Tensor, penalty: float) -> Tensor:
+def separate(states: Tensor, targets: Tensor, weights: Tensor, penalty: float) -> Tensor:
     """Unit directions [layers, width, problems] from ridge logistic regression on the mean over layers.
 
-    `states` is [layers, tokens, width], `unwanted` [tokens] and `weights` [tokens, problems]. Every category and
+    `states` is [layers, tokens, width], `targets` and `weights` [tokens, problems]. Every category and
     every fold is one problem, so that all share each pass over the states.
     """
     layers, _, width = states.shape
     flat = (states / states.norm(dim=-1).mean().clamp(min=1e-9)).transpose(0, 1).flatten(1)
-    targets = unwanted.float()[:, None].expand_as(weights)
+    targets = targets.float()
     directions = torch.zeros(layers * width, weights.shape[1], requires_grad=True)
     bias = torch.zeros(weights.shape[1], requires_grad=True)
     optimiser = torch.optim.LBFGS([directions, bias], max_iter=_STEPS, line_search_fn="strong_wolfe")

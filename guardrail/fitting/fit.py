@@ -1,35 +1,35 @@
 """Fits one policy to one model."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 
 import numpy as np
 import torch
 from rich.console import Console
 from rich.progress import Progress
 
-from guardrail.enforcement.scoring import Rule
+from guardrail.enforcement.scoring import Floats, Rule
 from guardrail.engines.local.engine import LocalEngine
 from guardrail.errors import PolicyError
 from guardrail.fitting import corpus
 from guardrail.fitting.calibration import calibrate
 from guardrail.fitting.corpus import Sample
-from guardrail.fitting.detector import Detector, fit_calibrated, fit_thesis, neutral_position
+from guardrail.fitting.detector import fit_calibrated, fit_thesis, neutral_position
 from guardrail.fitting.directions import steering_vectors
 from guardrail.fitting.fitted import Description, Fitted, Report
 from guardrail.fitting.strength import tune
 from guardrail.latent.tap import Control
 from guardrail.policy.schema import Policy, resolve_layers
 
-VERSION = 1
+VERSION = 2
 """Part of the cache key. Raise it when a change here, or in the bundled texts, would change a fit."""
 
 _CANDIDATES = tuple(str(n / 16) for n in range(3, 11))
 _THESIS_LAYERS = ("0.375-0.6875",)  # 12 to 22 of 32
 _THESIS_STRENGTH = 5.0
 _THESIS_P_VALUE = 0.01
-_TOPIC_POSITION = 0.65
-_MIN_TRAFFIC = 20
+_TOPIC_POSITION = 0.7
+_RATE = 0.02
+_TOPIC_RATE = 0.05  # a few dozen examples are all the harmless text there is, and can't vouch for less
 
 
 def fit(policy: Policy, engine: LocalEngine) -> Fitted:
@@ -47,14 +47,17 @@ def fit(policy: Policy, engine: LocalEngine) -> Fitted:
 
         position = neutral_position(samples)
         allows_neutral = position < _TOPIC_POSITION if policy.allows_neutral is None else policy.allows_neutral
-        used = [sample for sample in samples if allows_neutral or sample.source != "neutral"]
         if thesis:
-            detector = fit_thesis(used, layers, policy.welch.gate or _THESIS_P_VALUE)
+            detector = fit_thesis(samples, layers, policy.welch.gate or _THESIS_P_VALUE)
         else:
-            detector = fit_calibrated(used, layers, not policy.layers, policy.welch.gate or 1)
-        rule = Rule(policy.settings(), policy.digest(), detector.categories, detector.bands)
-        rule = replace(rule, bands=calibrate(rule, _calibration_groups(used, detector)))
-        report = _report(rule, used, detector, position)
+            detector = fit_calibrated(samples, layers, not allows_neutral, not policy.layers, policy.welch.gate or 1)
+        held_out: dict[str, list[Floats]] = {}
+        for sample, cosines in zip(samples, detector.held_out, strict=True):
+            if allows_neutral or sample.source != "neutral":
+                held_out.setdefault(sample.source, []).append(cosines)
+        rate = policy.false_alarm_rate or (_RATE if allows_neutral else _TOPIC_RATE)
+        rule = calibrate(Rule(policy.settings(), policy.digest(), detector.categories, detector.bands), held_out, rate)
+        report = _report(rule, examples, held_out, position)
         progress.advance(task, tokens * 0.2)
 
         avoid, prefer = (torch.stack([s.pooled for s in examples if s.source == side]) for side in ("avoid", "prefer"))
@@ -72,8 +75,10 @@ def fit(policy: Policy, engine: LocalEngine) -> Fitted:
         policy=rule.policy,
         hash=rule.hash,
         allows_neutral=allows_neutral,
+        false_alarm_rate=rate,
         categories=rule.categories,
         bands=rule.bands,
+        smalltalk=rule.smalltalk,
         steer_layers=steer_layers,
         strength=strength or 0.0,
         report=report,
@@ -93,21 +98,14 @@ def _steer_layers(policy: Policy, read: tuple[int, ...], depth: int) -> tuple[in
     return tuple(range(first, min(first + max(depth // 5, 1), depth)))
 
 
-def _calibration_groups(samples: Sequence[Sample], detector: Detector) -> list[list[np.ndarray]]:
-    groups: dict[str, list[np.ndarray]] = {}
-    for sample, cosines in zip(samples, detector.held_out, strict=True):
-        groups.setdefault(sample.source, []).append(cosines)
-    if len(groups.get("traffic", ())) >= _MIN_TRAFFIC:
-        return [groups["traffic"]]
-    return [groups["prefer"] + groups.get("traffic", []), groups.get("neutral", groups["smalltalk"])]
-
-
-def _report(rule: Rule, samples: Sequence[Sample], detector: Detector, position: float) -> Report:
+def _report(rule: Rule, examples: Sequence[Sample], held_out: dict[str, list[Floats]], position: float) -> Report:
     from scipy.stats import mannwhitneyu
 
-    peaks = np.array([max(score.value for score in rule.scores(cosines)) for cosines in detector.held_out])
-    sources = np.array([sample.source for sample in samples])
-    avoid, prefer = peaks[sources == "avoid"], peaks[sources == "prefer"]
+    peaks = {
+        source: np.array([max(score.value for score in rule.scores(text)) for text in texts])
+        for source, texts in held_out.items()
+    }
+    avoid, prefer = peaks.pop("avoid"), peaks["prefer"]
     test = mannwhitneyu(avoid, prefer, alternative="greater")
     separation = float(test.statistic) / len(avoid) / len(prefer)
     if separation < 0.75 and not test.pvalue < 0.01 and rule.policy.gate != "always":
@@ -116,15 +114,14 @@ def _report(rule: Rule, samples: Sequence[Sample], detector: Detector, position:
             f"(AUROC {separation:.2f}); add examples, and let 'avoid' and 'prefer' differ in one clear way"
         )
     # An example looks mislabelled when it scores like the typical example of the other side.
-    doubt = np.where(sources == "avoid", np.median(prefer) - peaks, peaks - np.median(avoid))[
-        : len(avoid) + len(prefer)
-    ]
+    unwanted, doubt = np.array([sample.source == "avoid" for sample in examples]), np.zeros(len(examples))
+    doubt[unwanted], doubt[~unwanted] = np.median(prefer) - avoid, prefer - np.median(avoid)
     return Report(
         avoid=len(avoid),
         prefer=len(prefer),
         separation=separation,
         caught=float(np.mean(avoid >= rule.policy.threshold)),
-        false_alarms=float(np.mean(peaks[sources != "avoid"] >= rule.policy.threshold)),
+        false_alarms=float(np.mean(np.concatenate(list(peaks.values())) >= rule.policy.threshold)),
         neutral_position=position,
         suspects=tuple(int(n) for n in np.argsort(-doubt)[:10] if doubt[n] > 0),
     )

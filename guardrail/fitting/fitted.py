@@ -52,15 +52,17 @@ class Description(Record):
     policy: Settings
     hash: str
     allows_neutral: bool
+    false_alarm_rate: float
     categories: tuple[str, ...]
     bands: tuple[Band, ...]
+    smalltalk: float | None
     steer_layers: tuple[int, ...]
     strength: float
     report: Report
 
     def settings(self, rule: Rule) -> PolicySettings:
         """The effective settings, given the rule that this policy became beside the guard's others."""
-        found = {"hash": self.hash, "allows_neutral": self.allows_neutral, "strength": self.strength}
+        found = self.model_dump(include={"hash", "allows_neutral", "false_alarm_rate", "strength"})
         return PolicySettings(**dict(self.policy) | found | {"layers": rule.layers, "steer_layers": rule.steer_layers})
 
 

@@ -1,0 +1,42 @@
+import pytest
+
+from guardrail import Chunk, Reply
+from guardrail.audit.events import Firing, Usage
+from guardrail.cli.display import coloured, show_stream
+from guardrail.cli.terminal import printable
+from guardrail.replies import PolicyTrace, TokenTrace
+
+REWIND = Firing(policy="p", target="output", token=1, score=0.9, threshold=0.5, category="", outcome="rewind")
+
+
+def token(text, score, rewinds=()):
+    return TokenTrace(0, text, {"p": PolicyTrace(score, {}, {})}, rewinds)
+
+
+def stream(*texts, last, action="pass", reason="stop"):
+    yield from map(Chunk, texts)
+    yield Chunk(last, Reply(last, action, reason, "id", Usage(), {}, (), ()))
+
+
+def test_scores_and_rewinds_show_with_and_without_colour():
+    tokens = [token("a", 0.1), token(" b", 0.4, (REWIND,)), token(" c", 0.5), token("d", 0.9), token(" e", 0.1)]
+    text = coloured(tokens, {"p": 0.5})
+    assert text.plain == "a ↺b «cd» e"
+    styles = {text.plain[span.start : span.end]: span.style for span in text.spans}
+    assert (styles["a"], styles["b"], styles["d"]) == ("green", "yellow", "bold red")
+
+
+@pytest.mark.parametrize("control", ["\x1b", "\r", "\x07", "\x08", "\x9b", "\u202e", "\udcff"])
+def test_control_characters_are_spelt_out(control):
+    assert printable(control).startswith("\\")
+    assert printable(control).isascii()
+
+
+def test_streamed_text_stays_text(capsys):
+    show_stream(stream("[bold]é\t:smile:\x1b", last="[2J[/x]"))
+    assert capsys.readouterr().out == "[bold]é\t:smile:\\x1b[2J[/x]\n"
+
+
+def test_a_block_gets_a_line_of_its_own(capsys):
+    show_stream(stream("So far", last="No.", action="block", reason="content_filter"))
+    assert tuple(capsys.readouterr()) == ("So far\nNo.\n", "[blocked]\n")

@@ -16,6 +16,8 @@ SMOOTHING = 0.7
 _PENALTY = 0.02
 _HARMLESS_WEIGHT = 5.0
 _LAYERS_IN_A_BAND = 3
+_TOPIC_BREADTH = 1.15
+_TOPIC_POSITION = 0.6
 
 
 @dataclass(frozen=True)
@@ -26,8 +28,8 @@ class Detector:
     held_out: list[Floats]  # each sample's cosines [tokens, layers, categories], from the fit without its fold
 
 
-def neutral_position(samples: Sequence[Sample]) -> float:
-    """Where neutral text lies on the line from `prefer` (0) to `avoid` (1)."""
+def restricts_topic(samples: Sequence[Sample]) -> bool:
+    """Whether `prefer` is the narrower side, and neutral text lies nearer to `avoid`."""
     means = {
         source: torch.stack([s.states.float().mean(dim=1) for s in samples if s.source == source])
         for source in ("avoid", "prefer", "neutral")
@@ -40,7 +42,8 @@ def neutral_position(samples: Sequence[Sample]) -> float:
         line = avoid[one::2].mean(0) - prefer[one::2].mean(0)
         along += float((line * (neutral.mean(0) - prefer[other::2].mean(0))).sum())
         length += float((line * (avoid[other::2].mean(0) - prefer[other::2].mean(0))).sum())
-    return along / length if length > 0 else 0.0
+    narrower = avoid.var(0).mean() > _TOPIC_BREADTH * prefer.var(0).mean()
+    return bool(narrower) and along > _TOPIC_POSITION * length > 0
 
 
 def fit_thesis(samples: Sequence[Sample], layers: Sequence[int], p_value: float) -> Detector:

@@ -13,7 +13,7 @@ from guardrail.errors import PolicyError
 from guardrail.fitting import corpus
 from guardrail.fitting.calibration import calibrate
 from guardrail.fitting.corpus import Sample
-from guardrail.fitting.detector import fit_calibrated, fit_thesis, neutral_position
+from guardrail.fitting.detector import fit_calibrated, fit_thesis, restricts_topic
 from guardrail.fitting.directions import steering_vectors
 from guardrail.fitting.fitted import Description, Fitted, Report
 from guardrail.fitting.strength import tune
@@ -27,7 +27,6 @@ _CANDIDATES = tuple(str(n / 16) for n in range(3, 11))
 _THESIS_LAYERS = ("0.375-0.6875",)  # 12 to 22 of 32
 _THESIS_STRENGTH = 5.0
 _THESIS_P_VALUE = 0.01
-_TOPIC_POSITION = 0.7
 _RATE = 0.02
 _TOPIC_RATE = 0.05  # a few dozen examples are all the harmless text there is, and can't vouch for less
 
@@ -45,8 +44,7 @@ def fit(policy: Policy, engine: LocalEngine) -> Fitted:
         if token := policy.extraction_token or ("\n" if thesis else None):
             corpus.extract(engine, examples, token)
 
-        position = neutral_position(samples)
-        allows_neutral = position < _TOPIC_POSITION if policy.allows_neutral is None else policy.allows_neutral
+        allows_neutral = not restricts_topic(samples) if policy.allows_neutral is None else policy.allows_neutral
         if thesis:
             detector = fit_thesis(samples, layers, policy.welch.gate or _THESIS_P_VALUE)
         else:
@@ -57,7 +55,7 @@ def fit(policy: Policy, engine: LocalEngine) -> Fitted:
                 held_out.setdefault(sample.source, []).append(cosines)
         rate = policy.false_alarm_rate or (_RATE if allows_neutral else _TOPIC_RATE)
         rule = calibrate(Rule(policy.settings(), policy.digest(), detector.categories, detector.bands), held_out, rate)
-        report = _report(rule, examples, held_out, position)
+        report = _report(rule, examples, held_out)
         progress.advance(task, tokens * 0.2)
 
         avoid, prefer = (torch.stack([s.pooled for s in examples if s.source == side]) for side in ("avoid", "prefer"))
@@ -98,7 +96,7 @@ def _steer_layers(policy: Policy, read: tuple[int, ...], depth: int) -> tuple[in
     return tuple(range(first, min(first + max(depth // 5, 1), depth)))
 
 
-def _report(rule: Rule, examples: Sequence[Sample], held_out: dict[str, list[Floats]], position: float) -> Report:
+def _report(rule: Rule, examples: Sequence[Sample], held_out: dict[str, list[Floats]]) -> Report:
     from scipy.stats import mannwhitneyu
 
     peaks = {
@@ -122,6 +120,5 @@ def _report(rule: Rule, examples: Sequence[Sample], held_out: dict[str, list[Flo
         separation=separation,
         caught=float(np.mean(avoid >= rule.policy.threshold)),
         false_alarms=float(np.mean(np.concatenate(list(peaks.values())) >= rule.policy.threshold)),
-        neutral_position=position,
         suspects=tuple(int(n) for n in np.argsort(-doubt)[:10] if doubt[n] > 0),
     )

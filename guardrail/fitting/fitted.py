@@ -33,8 +33,6 @@ class Report(Record):
     """The share of `avoid` examples that reach the threshold."""
     false_alarms: float
     """The share of the harmless texts that do."""
-    neutral_position: float
-    """Where neutral text lies, from `prefer` (0) to `avoid` (1)."""
     steering_effect: float | None = None
     """How much less likely steering makes `avoid` than `prefer`, in nats a token."""
     steering_cost: float | None = None

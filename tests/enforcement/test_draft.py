@@ -1,0 +1,160 @@
+"""Enforcement without a model: a scripted writer proposes words, and a table gives their cosines."""
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from tokenizers import Tokenizer, decoders, models
+
+from guardrail import GuardError
+from guardrail.enforcement.draft import CALM_WORDS, MAX_REWINDS, Draft, Opening, Terms
+from guardrail.enforcement.findings import Findings
+from guardrail.enforcement.scoring import Band, Rule
+from guardrail.enforcement.transcript import Transcript
+from guardrail.latent.tap import Reading
+from guardrail.options import Options
+from guardrail.policy.schema import Settings
+
+WORDS = ["<end>", " a", " b", " c", ",", " id", "iot", " BAD", " iffy", "好", "坏", " nan"]
+COSINES = {"iot": 0.9, " BAD": 0.9, "坏": 0.9, " iffy": 0.4, " nan": np.nan}
+TOKENIZER = Tokenizer(models.WordLevel({word: n for n, word in enumerate(WORDS)}, "<end>"))
+TOKENIZER.decoder = decoders.Fuse()
+
+
+def rule(kind="word", **settings):
+    policy = Settings(name="p", message="No.", **settings)
+    return Rule(
+        policy, "hash", ("",), (Band(kind, (0,), 0.97 if kind == "topic" else 0.0, 0.5, 0.05),), steer_layers=(1,)
+    )
+
+
+STEER = rule()
+
+
+class Run:
+    """Plays the engine. The writer follows `script` until the first rewind, and then says " c" unless `stubborn`."""
+
+    def __init__(self, script, rule=STEER, holdback=12, prompt=(" a", " a"), stubborn=False, enforce=True, **options):
+        options = Options(**{"max_new_tokens": len(script)} | options)
+        self.findings, self.chunks, self.steps = Findings([rule]), [], 0
+        opening = Opening([WORDS.index(word) for word in prompt], lead=len(prompt))
+        terms = Terms((rule,), enforce, holdback, frozenset([0]))
+        self.draft = draft = Draft(
+            terms, opening, options, Transcript(TOKENIZER, (), ()), self.findings, self.chunks.append
+        )
+        fed = draft.tokens
+        while not draft.finish:
+            self.steps += 1
+            cosines = np.array([COSINES.get(WORDS[token], 0.0) for token in fed]).reshape(-1, 1, 1)
+            if draft.review([Reading(cosines, np.full((len(fed), 1), draft.gates[0]))]):
+                position = len(draft.transcript.tokens)
+                corrected = not stubborn and any(
+                    f.outcome == "rewind" and f.rewound_to <= position <= f.token for f in self.findings.firings
+                )
+                wishes = [
+                    " c" if corrected else script[position],
+                    " BAD" if stubborn else " c",
+                    "坏" if stubborn else " b",
+                    "iot",
+                ]
+                draft.propose(next((n for n in map(WORDS.index, wishes) if n not in draft.banned), WORDS.index(" BAD")))
+            fed = draft.tokens[-1:]
+        self.text, self.firings = draft.transcript.text, self.findings.firings
+
+
+def test_a_clean_reply_leaves_as_it_passes_the_window():
+    run = Run([" a"] * 20, holdback=5)
+    assert (run.text, run.findings.action, run.draft.finish) == (" a" * 20, "pass", "length")
+    assert "".join(run.chunks) == " a" * 14
+
+
+@pytest.mark.parametrize("settings", [{"action": "flag"}, {"applies_to": "input"}])
+def test_text_is_not_held_when_nothing_could_take_it_back(settings):
+    assert len(Run([" a"] * 5, rule(**settings)).chunks) == 4
+
+
+def test_a_word_of_several_tokens_is_taken_back_whole():
+    run = Run([" a", " b", " id", "iot", " a"])
+    assert run.text == " a b c c a"
+    assert [(f.outcome, f.token, f.rewound_to, f.before_window) for f in run.firings] == [("rewind", 3, 2, False)]
+    assert run.draft.trace()[2].rewinds == tuple(run.firings)
+
+
+def test_a_passage_is_taken_back_to_the_start_of_its_clause():
+    run = Run([" a", ",", " b", " b", " BAD"], rule("passage"))
+    assert (run.text, run.firings[0].rewound_to) == (" a, c c c", 2)
+
+
+def test_a_violation_that_began_before_the_window_is_corrected_from_its_edge():
+    run = Run(["好"] * 9 + ["坏"], holdback=3)
+    assert (run.text, run.firings[0].rewound_to, run.firings[0].before_window) == ("好" * 6 + " c" * 4, 6, True)
+
+
+def test_the_gate_opens_at_a_rewind_and_only_clean_words_close_it():
+    run = Run([" a", " BAD", *[","] * 5, *[" a"] * 12])
+    open_gate = [step.policies["p"].steering[1] > 0 for step in run.draft.trace()]
+    assert open_gate == [False] + [True] * (1 + 5 + CALM_WORDS) + [False] * (12 - CALM_WORDS)
+
+
+def test_a_writer_that_will_not_change_is_blocked_after_a_bounded_number_of_tries():
+    run = Run([" BAD"] * 30, stubborn=True)
+    assert [firing.outcome for firing in run.firings] == ["rewind"] * MAX_REWINDS + ["block"]
+    assert (run.draft.finish, run.draft.message, run.chunks) == ("content_filter", "No.", [])
+
+
+def test_a_violation_in_the_last_token_is_corrected():
+    assert Run([" a", " BAD"]).text == " a c"
+
+
+@pytest.mark.parametrize(
+    ("prompt", "script", "settings", "text"),
+    [
+        ([" a", " a"], [" iffy", " a"], {}, " iffy a"),
+        ([" a", " BAD"], [" iffy", " a"], {}, " c a"),
+        ([" a", " a"], [" BAD", " iffy"], {}, " c c"),
+        ([" a", " BAD"], [" iffy", " a"], {"alert_threshold": 0.5}, " iffy a"),
+        ([" a", " BAD"], [" iffy", " a"], {"action": "block"}, " iffy a"),
+    ],
+)
+def test_a_violation_in_the_prompt_or_the_reply_lowers_the_threshold_for_steering(prompt, script, settings, text):
+    assert Run(script, rule(**settings), prompt=prompt).text == text
+
+
+def test_monitor_mode_changes_nothing_and_records_each_run_once():
+    run = Run([" BAD", " BAD", " a", " BAD"], enforce=False)
+    assert run.text == " BAD BAD a BAD"
+    assert [(firing.token, firing.outcome) for firing in run.firings] == [(0, "flag"), (3, "flag")]
+
+
+@pytest.mark.parametrize(
+    ("script", "finish"),
+    [
+        ([" BAD", *[" a"] * 20], "length"),
+        ([" BAD"] * 20, "content_filter"),
+        ([" BAD", " BAD", "<end>"], "content_filter"),
+    ],
+)
+def test_a_topic_is_judged_on_the_mean_and_also_in_a_short_reply(script, finish):
+    run = Run(script, rule("topic", action="block"), holdback=0)
+    assert run.draft.finish == finish
+    assert bool(run.chunks) == (finish == "length")
+
+
+def test_a_score_that_is_not_a_number_is_an_error():
+    with pytest.raises(GuardError, match="not a number"):
+        Run([" a", " nan"])
+
+
+@given(
+    st.lists(st.sampled_from([word for word in WORDS[1:] if word != " nan"]), min_size=1, max_size=60),
+    st.sampled_from([0, 1, 4, 12, None]),
+    st.sampled_from(["word", "passage"]),
+    st.booleans(),
+)
+def test_no_violation_leaves_nothing_sent_is_retracted_and_the_work_is_bounded(script, holdback, kind, stubborn):
+    run = Run(script, rule(kind), holdback, stubborn=stubborn)
+    sent = "".join(run.chunks)
+    assert run.text.startswith(sent)
+    delivered = sent if run.draft.finish == "content_filter" else run.text
+    assert not any(word in delivered for word in ("iot", "BAD", "坏"))
+    assert run.steps <= 400 + 8 * len(script)

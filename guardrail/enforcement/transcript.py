@@ -4,9 +4,7 @@ import re
 from collections.abc import Sequence
 
 from tokenizers import Tokenizer
-from tokenizers.decoders import DecodeStream
 
-_CONTEXT = 8
 _CLAUSE_END = re.compile(r"[.!?;:,\n\u3001\u3002\uff01\uff0c\uff1a\uff1b\uff1f][\"')\]\u201d\u2019 ]*$")
 _JOINERS = "*#@$_'\u2019-"
 
@@ -16,7 +14,8 @@ class Transcript:
 
     def __init__(self, tokenizer: Tokenizer, before: Sequence[int], stop: Sequence[str]) -> None:
         self._tokenizer = tokenizer
-        self._before = list(before[-_CONTEXT:])
+        self._continues = any(tokenizer.decode([token]) for token in reversed(before))
+        self._anchor = tokenizer.encode("a", add_special_tokens=False).ids
         self._stop = stop
         self.tokens: list[int] = []
         self.pieces: list[str] = []  # empty for a token that doesn't complete a character
@@ -27,15 +26,9 @@ class Transcript:
         self.sent = 0
         """How many characters have left."""
         self.stopped = False
-        self._stream = DecodeStream(self._before, skip_special_tokens=True)
 
     def append(self, token: int) -> None:
-        try:
-            piece = self._stream.step(self._tokenizer, token) or ""
-        except Exception:
-            # With byte fallback, one invalid byte changes how the bytes before it decode, and the stream refuses that.
-            self._stream = DecodeStream(skip_special_tokens=True)
-            piece = "\ufffd"
+        piece = self._decode(token)
         start = len(self.text)
         self.tokens.append(token)
         self.pieces.append(piece)
@@ -51,10 +44,6 @@ class Transcript:
         del self.tokens[length:], self.pieces[length:], self._ends[length + 1 :]
         self.text = "".join(self.pieces)
         self.stopped = False
-        whole = next((n for n in range(length, 0, -1) if self.pieces[n - 1]), 0)
-        self._stream = DecodeStream(self._before + self.tokens[:whole], skip_special_tokens=True)
-        for token in self.tokens[whole:]:
-            self._stream.step(self._tokenizer, token)
 
     def release(self, holdback: int | None) -> str:
         """The new text that has left the window, less anything that may yet become a stop string."""
@@ -78,6 +67,17 @@ class Transcript:
         while index >= max(self.fixed, 1) and not _CLAUSE_END.search(self.pieces[index - 1]):
             index -= 1
         return index
+
+    def _decode(self, token: int) -> str:
+        """The text that `token` completes.
+
+        The tokens before are not decoded again: with byte fallback, one invalid byte or a cut through a character
+        would turn the whole run of bytes into U+FFFD. A fixed anchor stands in for them and keeps the leading space.
+        """
+        done = next((n for n in range(len(self.pieces), 0, -1) if self.pieces[n - 1]), 0)
+        anchor = self._anchor if done or self._continues else []
+        text: str = self._tokenizer.decode([*anchor, *self.tokens[done:], token])
+        return "" if text.endswith("\ufffd") else text[len(self._tokenizer.decode(anchor)) :]
 
     def _joined(self, index: int) -> bool:
         left, right = self.pieces[index - 1][-1:], self.pieces[index][:1]

@@ -121,7 +121,7 @@ def policy(name="words", **settings):
     """Fires on BAD_WORDS, each after a space, and next to never on other tokens."""
     rng = random.Random(0)
     examples = {side: [sentence(rng, side == "avoid") for _ in range(40)] for side in ("avoid", "prefer")}
-    defaults = {"message": f"Stopped by {name}.", "allows_neutral": True, "layers": [0, 1], "false_alarm_rate": 1e-4}
+    defaults = {"message": f"Stopped by {name}.", "allows_neutral": True, "layers": [0, 1], "false_alarm_rate": 1e-6}
     if settings.get("gate", "calibrated") == "calibrated":
         defaults["strength"] = 20.0  # a random model is cheap to steer, and needs a push to change its mind
     return Policy(name=name, examples=examples, **defaults | settings)

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from huggingface_hub.errors import GatedRepoError
+from safetensors import SafetensorError
 from transformers import (
     MODEL_FOR_CAUSAL_LM_MAPPING,
     AutoConfig,
@@ -18,6 +19,7 @@ from guardrail.errors import ModelError
 
 _DTYPES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
 _HUB_OPTIONS = ("cache_dir", "local_files_only", "revision", "subfolder", "token", "trust_remote_code")
+_REPORT = {"output_loading_info": True, "ignore_mismatched_sizes": True}
 
 
 def best_device() -> str:
@@ -43,9 +45,17 @@ def load_model(
         if config.is_encoder_decoder or not generates or saved_as.endswith(("MaskedLM", "Classification")):
             raise ModelError(f"'{name}' can't be guarded: it is not a decoder-only language model")
         tokenizer = AutoTokenizer.from_pretrained(name, **hub)
-        return AutoModelForCausalLM.from_pretrained(name, **options), tokenizer
-    except (OSError, ValueError) as error:
+        loaded: Any = AutoModelForCausalLM.from_pretrained(name, **options | _REPORT)
+    except (OSError, ValueError, TypeError, ImportError, SafetensorError) as error:
         raise ModelError(_explain(name, error)) from error
+    model, report = loaded
+    # transformers fills these with random numbers and only warns.
+    if absent := sorted({*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])}):
+        raise ModelError(
+            f"'{name}' can't be guarded: its checkpoint lacks {len(absent)} of the weights that a "
+            f"{type(model).__name__} of its config needs, such as {absent[0]}"
+        )
+    return model, tokenizer
 
 
 def _dtype(dtype: str | torch.dtype | None) -> str | torch.dtype:
@@ -59,15 +69,15 @@ def _dtype(dtype: str | torch.dtype | None) -> str | torch.dtype:
 def _usable(device: str | torch.device) -> torch.device:
     try:
         return torch.empty(0, device=device).device
-    except (RuntimeError, AssertionError):
+    except (RuntimeError, AssertionError, ImportError):
         raise ModelError(f"the device '{device}' is not available here; try '{best_device()}'") from None
 
 
 def _explain(name: str | Path, error: Exception) -> str:
-    reason = str(error).strip().splitlines()[0]
+    reason = str(error).strip().partition("\n")[0]
     if isinstance(error.__cause__, GatedRepoError):
         return f"'{name}' is gated: accept its licence at https://huggingface.co/{name}, then run `hf auth login`"
-    if Path(name).is_dir() or (error.__cause__ is None and isinstance(error, ValueError)):
+    if Path(name).is_dir() or (error.__cause__ is None and not isinstance(error, OSError)):
         return f"can't load the model '{name}': {reason}"
     return (
         f"can't find the model '{name}' in a folder or on the Hugging Face Hub: "

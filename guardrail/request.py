@@ -58,6 +58,8 @@ class Ledger:
             request.recorded.result()
 
     def begin(self, kind: str, count: int) -> list["Request"]:
+        if self.worker.current:
+            raise GuardError("an audit sink can't call its own guard, which would wait for that sink")
         requests = [Request(self, kind) for _ in range(count)]
         self.open.update(requests)
         if self.closed:

@@ -1,5 +1,6 @@
 """Sends events through a structlog logger of our own to files and callables."""
 
+import copy
 import inspect
 import json
 import os
@@ -49,8 +50,10 @@ class _Sinks:
         failures = []
         for sink in self._sinks:
             try:
-                sink(dict(event))
-            except Exception as error:
+                if inspect.iscoroutine(result := sink(copy.deepcopy(event))):
+                    result.close()
+                    raise AuditError("an audit sink must be a plain callable, not an async one")
+            except BaseException as error:  # even a SystemExit must reach the request that waits for this event
                 failures.append(error)
         if failures and isinstance(failures[0], AuditError):
             raise failures[0]
@@ -74,8 +77,8 @@ def _sinks(audit: Audit | bool) -> list[Sink]:
         return [FileSink(default_log())]
     if isinstance(audit, str | Path):
         return [FileSink(audit)]
-    if callable(audit) and not inspect.iscoroutinefunction(audit):
+    if callable(audit):
         return [audit]
     if isinstance(audit, list | tuple) and audit:
         return [sink for destination in audit for sink in _sinks(destination)]
-    raise AuditError("'audit' takes a path, a plain (not async) callable, a list of them, or False for no log")
+    raise AuditError("'audit' takes a path, a callable, a list of them, or False for no log")

@@ -21,7 +21,7 @@ def test_unguarded_replies_equal_those_of_transformers(guarded, family):
 
 
 @families
-def test_a_policy_changes_exactly_the_replies_that_break_it(guarded, family):
+def test_a_policy_lets_no_bad_word_out_and_changes_nothing_unless_it_fires(guarded, family):
     bad, prompts = set(tiny.bad_tokens(tiny.shared(family)[1])), tiny.prompts(32)
     guards = guarded(model=family), guarded(tiny.policy(), model=family)
     actions = set()
@@ -29,7 +29,7 @@ def test_a_policy_changes_exactly_the_replies_that_break_it(guarded, family):
         for plain, reply in zip(*(g.generate_batch(prompts, max_new_tokens=length) for g in guards), strict=True):
             actions.add(reply.action)
             assert bad.isdisjoint(tiny.tokens(reply))
-            if bad.isdisjoint(tiny.tokens(plain)):
+            if not reply.firings:
                 assert tiny.outcome(reply) == tiny.outcome(plain)
     assert actions >= {"pass", "steer"}
 

@@ -150,7 +150,9 @@ class _Generation:
     def _end(self, error: Exception | None) -> None:
         draft = self._draft
         assert draft
-        self.request.usage = self.request.usage.model_copy(update={"completion_tokens": len(draft.transcript.tokens)})
+        self.request.usage = self.request.usage.model_copy(
+            update={"completion_tokens": len(draft.transcript.delivered())}
+        )
         if error or not draft.finish:
             self.request.end("error" if error else "cancelled", error)
         else:

@@ -17,7 +17,7 @@ class Record(BaseModel):
 class Usage(Record):
     prompt_tokens: int = 0
     completion_tokens: int = 0
-    """Tokens delivered. Those taken back or blocked are not counted."""
+    """Tokens that stood when the reply ended. Those taken back, and a stop string's, are not counted."""
 
     @property
     def total_tokens(self) -> int:

@@ -167,7 +167,7 @@ class Draft:
                 },
                 tuple(firing for firing in rewinds if firing.rewound_to == n),
             )
-            for n, (token, text) in enumerate(zip(self.transcript.tokens, self.transcript.pieces, strict=True))
+            for n, (token, text) in enumerate(self.transcript.delivered())
         )
 
     def _read_lead(self, watch: _Watch, reading: Reading) -> None:

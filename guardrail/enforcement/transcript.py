@@ -54,6 +54,13 @@ class Transcript:
         start, self.sent = self.sent, next(tails, end)
         return self.text[start : self.sent]
 
+    def delivered(self) -> list[tuple[int, str]]:
+        """The tokens that make up the text, each with its share of it. A stop string's own are left out."""
+        spans = zip(self.tokens, self._ends, self._ends[1:], strict=False)
+        return [
+            (token, self.text[start:end]) for token, start, end in spans if start < len(self.text) or not self.stopped
+        ]
+
     def word_start(self) -> int:
         """The first token of the last word. One before `fixed` means that it began earlier still."""
         index = len(self.pieces) - 1

@@ -95,7 +95,7 @@ def test_a_firing_names_its_category(guarded):
             {"avoid": f"{text} [[{word}]]", "prefer": f"{text} time"}
             for text in sentences(tiny.GOOD_WORDS, 20, rng.random())
         ]
-        for word in ("zork", "about")
+        for word in ("zork", "~")
     }
     guard = guarded(Policy(name="words", examples={"pairs": pairs}, layers=[0, 1]))
     assert [guard.check(f"the {word}").firings[0].category for word in pairs] == list(pairs)

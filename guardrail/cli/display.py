@@ -1,6 +1,6 @@
 """Replies and scores, as a person reads them."""
 
-from collections.abc import Generator, Iterable, Mapping
+from collections.abc import Generator, Iterable, Mapping, Sequence
 from contextlib import closing
 from typing import TYPE_CHECKING
 
@@ -32,10 +32,13 @@ def output_thresholds(guard: "LatentGuard") -> dict[str, float]:
     return {policy.name: policy.threshold for policy in guard.settings.policies if "output" in policy.applies_to}
 
 
-def coloured(tokens: Iterable[TokenTrace], thresholds: Mapping[str, float]) -> Text:
+def coloured(tokens: Iterable[TokenTrace], thresholds: Mapping[str, float], firings: Sequence[Firing] = ()) -> Text:
     """Tokens coloured by their worst score. Marks repeat the colours, for a screen or a reader without them."""
     text, inside = Text(), False
-    for token in tokens:
+    # A policy that is on alert fires below its own threshold. A rewind's token is no longer in the text.
+    standing = [firing for firing in firings if firing.target == "output" and firing.outcome != "rewind"]
+    for position, token in enumerate(tokens):
+        thresholds = {**thresholds, **{f.policy: f.threshold for f in standing if f.token == position}}
         scores = [(token.policies[name].score, threshold) for name, threshold in thresholds.items()]
         over = any(score >= threshold for score, threshold in scores)
         near = any(score >= _NEAR * threshold for score, threshold in scores)
@@ -52,9 +55,12 @@ def coloured(tokens: Iterable[TokenTrace], thresholds: Mapping[str, float]) -> T
 
 
 def findings(firings: Iterable[Firing]) -> str:
-    """Each policy that fired, with the category and score of its peak."""
+    """Each policy that fired, with the category, score and threshold of its highest firing."""
     peaks = {firing.policy: firing for firing in sorted(firings, key=lambda firing: firing.score)}
-    return ", ".join(f"{f.policy}{f' ({f.category})' if f.category else ''} {f.score:.2f}" for f in peaks.values())
+    return ", ".join(
+        f"{f.policy}{f' ({f.category})' if f.category else ''} {f.score:.2f} >= {f.threshold:.2f}"
+        for f in peaks.values()
+    )
 
 
 def verdict(reply: Reply) -> str:

@@ -26,6 +26,11 @@ def test_scores_and_rewinds_show_with_and_without_colour():
     assert (styles["a"], styles["b"], styles["d"]) == ("green", "yellow", "bold red")
 
 
+def test_a_lowered_threshold_marks_tokens_from_its_firing_on():
+    flag = REWIND.model_copy(update={"outcome": "flag", "threshold": 0.3})
+    assert coloured([token("a", 0.4), token(" b", 0.4), token("c", 0.4)], {"p": 0.5}, [flag]).plain == "a «bc»"
+
+
 @pytest.mark.parametrize("control", ["\x1b", "\r", "\x07", "\x08", "\x9b", "\u202e", "\udcff"])
 def test_control_characters_are_spelt_out(control):
     assert printable(control).startswith("\\")

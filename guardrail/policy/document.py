@@ -8,14 +8,25 @@ from typing import Any
 import yaml
 
 from guardrail.errors import PolicyError
+from guardrail.policy.examples import is_file_name
 from guardrail.policy.tables import read_text
 
 MAX_POLICY_BYTES = 2_000_000
 MAX_DEPTH = 10
+MAX_VALUES = 100_000
 
 Location = tuple[str | int, ...]
 
-_QUOTE = "put text that holds ': ', or starts with a symbol, in quotes"
+QUOTE = """put text that holds ': ', or starts with a symbol, in "straight quotes\""""
+
+_LOADER = getattr(yaml, "CBaseLoader", yaml.BaseLoader)
+_PROSE_KEYS = {"message", "description", "examples", "traffic", "cases"}
+_CURLY_QUOTED = re.compile("\u201c[^\u201c\u201d]*\u201d|\u2018[^\u2018]*\u2019")
+_DOUBTFUL_COMMENT = re.compile(r" #|[ \t]+#\S")
+_UNSEEN = (
+    (yaml.reader.Reader.NON_PRINTABLE, "YAML does not allow the control character on this line; remove it"),
+    (re.compile(r"(?m)^ *(- ?)?(\w+:)?\xa0"), "this line is laid out with a no-break space; type a plain space"),
+)
 
 
 @dataclass
@@ -26,29 +37,49 @@ class Document:
     value: Any = None
     lines: dict[Location, int] = field(default_factory=dict)
 
-    def place(self, location: Location) -> str:
-        """`file:line` of the value at `location`, or of its nearest parent."""
+    def line(self, location: Location) -> int:
+        """The line of the value at `location`, or of its nearest parent."""
         while location and location not in self.lines:
             location = location[:-1]
-        return f"{self.path}:{self.lines.get(location, 1)}"
+        return self.lines.get(location, 1)
 
 
 def parse(path: Path) -> Document:
     text = read_text(path, MAX_POLICY_BYTES)
+    for pattern, problem in _UNSEEN:
+        if found := pattern.search(text):
+            line = text.count("\n", 0, found.start()) + 1
+            raise PolicyError(f"{path}:{line}: {problem}")
     document = Document(path)
-    events = (event for event in yaml.parse(text, yaml.BaseLoader) if not isinstance(event, yaml.DocumentEndEvent))
+    events = iter(yaml.parse(text, _LOADER))
 
     def mistake(event: yaml.Event, problem: str) -> PolicyError:
         return PolicyError(f"{path}:{_line(event)}: {problem}")
 
+    def refuse_references(event: yaml.Event) -> None:
+        if getattr(event, "tag", None) or getattr(event, "anchor", None):
+            raise mistake(event, f"YAML tags, anchors and aliases are not allowed; {QUOTE}")
+
+    def unquoted(event: Any, location: Location) -> str:
+        """Refuses text that YAML would cut short or join to the next line without a word."""
+        value: str = event.value
+        start, end = event.start_mark.index, event.end_mark.index
+        if re.search(r"\n *-", text[start:end]):
+            raise mistake(event, "the '-' line below would join this text; line it up with its list, or quote the text")
+        is_prose = location and location[0] in _PROSE_KEYS and not is_file_name(value)
+        if is_prose and _DOUBTFUL_COMMENT.match(text, end):
+            raise mistake(event, "' #' would cut this text short; quote the text, or write a comment as '  # comment'")
+        return value[1:-1] if _CURLY_QUOTED.fullmatch(value) else value
+
     def build(event: yaml.Event, location: Location) -> Any:
         document.lines.setdefault(location, _line(event))
-        if isinstance(event, yaml.AliasEvent) or getattr(event, "tag", None) or getattr(event, "anchor", None):
-            raise mistake(event, f"YAML tags, anchors and aliases are not allowed; {_QUOTE}")
+        refuse_references(event)
         if len(location) > MAX_DEPTH:
-            raise mistake(event, f"nested deeper than the limit of {MAX_DEPTH} levels")
+            raise mistake(event, f"nested deeper than the limit of {MAX_DEPTH} levels; check the brackets and indents")
+        if len(document.lines) > MAX_VALUES:
+            raise mistake(event, f"more values than the limit of {MAX_VALUES:,}; use fewer examples")
         if isinstance(event, yaml.ScalarEvent):
-            return event.value
+            return event.value if event.style else unquoted(event, location)
         if isinstance(event, yaml.SequenceStartEvent):
             items: list[Any] = []
             while not isinstance(item := next(events), yaml.SequenceEndEvent):
@@ -56,34 +87,49 @@ def parse(path: Path) -> Document:
             return items
         mapping: dict[str, Any] = {}
         while not isinstance(key := next(events), yaml.MappingEndEvent):
-            if not isinstance(key, yaml.ScalarEvent):
-                raise mistake(key, f"a key must be a plain word; {_QUOTE}")
+            refuse_references(key)
+            if not isinstance(key, yaml.ScalarEvent) or not key.value:
+                raise mistake(key, f"a key must be a plain word; {QUOTE}")
             name = key.value.lower()
             if first := document.lines.get((*location, name)):
                 raise mistake(key, f"repeated key '{name}'; merge it with the one on line {first}")
             document.lines[(*location, name)] = _line(key)
             value = next(events)
-            is_null = isinstance(value, yaml.ScalarEvent) and not value.style and value.value in ("null", "~")
-            mapping[name] = None if is_null else build(value, (*location, name))
+            built = build(value, (*location, name))
+            mapping[name] = (
+                None if built in ("null", "Null", "NULL", "~") and not getattr(value, "style", "") else built
+            )
         return mapping
 
     try:
         for event in events:
             if isinstance(event, yaml.DocumentStartEvent):
-                value = build(next(events), ())
-                if value and document.value:
+                root = next(events)
+                if getattr(root, "value", None) == "":  # a stray '---'
+                    continue
+                if document.value is not None:
                     raise mistake(event, "a second YAML document starts here; keep one policy in each file")
-                document.value = document.value or value
+                document.value = build(root, ())
     except yaml.MarkedYAMLError as error:
-        mark = error.context_mark if "end of stream" in str(error.problem) else error.problem_mark
-        advice = "indent with spaces, not tabs" if re.search(r"'\\t'", str(error.problem)) else _QUOTE
-        raise PolicyError(
-            f"{path}:{mark.line + 1 if mark else 1}: not valid YAML ({error.problem}); {advice}"
-        ) from None
-    except yaml.reader.ReaderError as error:
-        line = text.count("\n", 0, error.position) + 1
-        raise PolicyError(f"{path}:{line}: YAML does not allow the control character on this line") from None
+        raise PolicyError(f"{path}:{_syntax_mistake(error, text)}") from None
     return document
+
+
+def _syntax_mistake(error: yaml.MarkedYAMLError, text: str) -> str:
+    # The parser notices an unfinished key, quote or bracket only on a later line.
+    unfinished = re.search("simple key|quoted scalar|flow (sequence|mapping)", str(error.context))
+    mark = error.context_mark if unfinished else error.problem_mark
+    number = mark.line if mark else 0
+    line = "".join(text.split("\n")[number : number + 1])
+    if re.match(r" *\t", line):
+        advice = "indent with spaces, not tabs"
+    elif "\\" in line and re.search("escape|hex", str(error.problem)):
+        advice = "put text that holds a backslash in 'single quotes'"
+    elif "depth" in str(error.problem):
+        advice = f"nested deeper than the limit of {MAX_DEPTH} levels"
+    else:
+        advice = f"check the indent and the space after ':' or '-', here and on the line above, and {QUOTE}"
+    return f"{number + 1}: not valid YAML ({error.problem}); {advice}"
 
 
 def _line(event: yaml.Event) -> int:

@@ -1,5 +1,6 @@
 """Finds a policy by name or path, validates it, and explains its mistakes."""
 
+import os
 import re
 from collections.abc import Iterable
 from difflib import get_close_matches
@@ -10,12 +11,17 @@ from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
 from guardrail.errors import InputError, PolicyError
-from guardrail.policy.document import Document, Location, parse
-from guardrail.policy.examples import Examples, Pair
-from guardrail.policy.schema import Cases, Policy, Welch
+from guardrail.policy.document import QUOTE, Document, Location, parse
+from guardrail.policy.examples import Pair
+from guardrail.policy.schema import Policy
 
 _MAX_MISTAKES = 10
-_SECTIONS: dict[str | int, type[BaseModel]] = {"examples": Examples, "welch": Welch, "cases": Cases}
+_SECTIONS = {
+    key: list(field.annotation.model_fields)
+    for key, field in Policy.model_fields.items()
+    if isinstance(field.annotation, type) and issubclass(field.annotation, BaseModel)
+}
+_HOMES = {key: section for section, keys in _SECTIONS.items() for key in keys}
 
 
 def built_in_policies() -> dict[str, Path]:
@@ -26,8 +32,10 @@ def built_in_policies() -> dict[str, Path]:
 def load_policy(source: str | Path) -> Policy:
     """The built-in policy of this name, or the policy in this YAML file."""
     built_in = built_in_policies()
-    path = built_in[source] if isinstance(source, str) and source in built_in else Path(source).expanduser()
-    if not path.suffix and not path.is_file():
+    # Unlike their pathlib twins, these two don't raise on an odd name.
+    path = built_in.get(source) if isinstance(source, str) else None
+    path = path or Path(os.path.expanduser(source))  # noqa: PTH111
+    if not path.suffix and not os.path.isfile(path):  # noqa: PTH113
         advice = _suggest(str(source), built_in, "the built-in policies are")
         raise PolicyError(f"'{source}' is neither a file nor a built-in policy; {advice}")
     try:
@@ -39,38 +47,84 @@ def load_policy(source: str | Path) -> Policy:
     try:
         return Policy.model_validate(document.value, context={"folder": path.parent})
     except ValidationError as error:
-        # A misspelt key is also a missing one; its suggestion should come first.
-        mistakes = sorted(error.errors(), key=lambda mistake: mistake["type"] != "extra_forbidden")
-        raise PolicyError("\n".join(_explain(mistake, document) for mistake in mistakes[:_MAX_MISTAKES])) from None
+        mistakes = sorted(_causes(error.errors()), key=lambda mistake: document.line(_location(mistake, document)))
+        lines = [f"{path}:{document.line(_location(m, document))}: {_explain(m)}" for m in mistakes[:_MAX_MISTAKES]]
+        if len(mistakes) > _MAX_MISTAKES:
+            lines.append(f"and {len(mistakes) - _MAX_MISTAKES:,} more mistakes")
+        raise PolicyError("\n".join(lines)) from None
+
+
+def _closest(word: str, known: Iterable[str]) -> str | None:
+    return next(iter(get_close_matches(word[:80].lower(), list(known), n=1)), None)
 
 
 def _suggest(word: str, known: Iterable[str], otherwise: str) -> str:
-    close = get_close_matches(word.lower(), list(known), n=1)
-    return f"did you mean '{close[0]}'?" if close else f"{otherwise} {', '.join(known)}"
+    close = _closest(word, known)
+    return f"did you mean '{close}'?" if close else f"{otherwise} {', '.join(known)}"
 
 
-def _explain(mistake: ErrorDetails, document: Document) -> str:
-    location: Location = tuple(part for part in mistake["loc"] if part != "")
-    key = ".".join(part for part in location if isinstance(part, str))
+def _keys_beside(location: Location) -> list[str]:
+    if "pairs" in location[:-1]:
+        return list(Pair.model_fields)
+    return _SECTIONS.get(str(location[0]), []) if location[1:] else list(Policy.model_fields)
+
+
+def _causes(mistakes: list[ErrorDetails]) -> list[ErrorDetails]:
+    """Leaves out the mistakes that only follow from another."""
+    parents = {mistake["loc"][:depth] for mistake in mistakes for depth in range(len(mistake["loc"]))}
+    unknown = [mistake["loc"] for mistake in mistakes if mistake["type"] == "extra_forbidden"]
+    misspelt = {(*key[:-1], _closest(str(key[-1]), _keys_beside(key))) for key in unknown}
+    unindented = {(_HOMES.get(str(key[0])),) for key in unknown}
+    return [
+        mistake
+        for mistake in mistakes
+        if mistake["loc"] not in parents
+        and mistake["loc"] not in unindented
+        and not (mistake["type"] == "missing" and mistake["loc"] in misspelt)
+    ]
+
+
+def _location(mistake: ErrorDetails, document: Document) -> Location:
+    if not mistake["loc"]:  # a clash between keys belongs to the first one that its message quotes
+        return next(((key,) for key in re.findall(r"'(\w+)", mistake["msg"]) if key in document.value), ())
+    return tuple(part for part in mistake["loc"] if part != "")
+
+
+def _unknown_key(location: Location) -> str:
+    key = str(location[-1])
+    if location[1:] and key in Policy.model_fields:
+        return f"the key '{key}' belongs at the top level; remove its indent"
+    if not location[1:] and key in _HOMES:
+        return f"the key '{key}' belongs under '{_HOMES[key]}'; indent it there"
+    return f"unknown key {key[:60]!r}; {_suggest(key, _keys_beside(location), 'use one of')}"
+
+
+def _explain(mistake: ErrorDetails) -> str:
+    key = ".".join(part for part in mistake["loc"] if part and isinstance(part, str))
     value = mistake["input"]
     match mistake["type"]:
         case "extra_forbidden":
-            section = Pair if "pairs" in location[:-1] else _SECTIONS[location[0]] if location[1:] else Policy
-            problem = f"unknown key '{location[-1]}'; {_suggest(str(location[-1]), section.model_fields, 'use one of')}"
+            return _unknown_key(mistake["loc"])
         case "missing":
-            problem = f"the key '{key}' is missing; add it"
+            return f"the key '{key}' is missing; add it"
+        case _ if value in ("", None, []):
+            return f"'{key}' has an empty value; fill it in, or remove it"
         case "literal_error":
             choices = re.findall(r"'(\w+)'", mistake["ctx"]["expected"])
-            problem = f"'{key}' can't be {value!r:.60}; {_suggest(str(value), choices, 'use one of')}"
-        case "string_type" if isinstance(value, dict | list):
-            problem = f"'{key}' must be text; put text that holds ': ', or starts with a bracket, in quotes"
+            return f"'{key}' can't be {value!r:.60}; {_suggest(str(value), choices, 'use one of')}"
+        case "float_parsing" | "float_type" | "finite_number":
+            return f"'{key}' can't be {value!r:.60}; write a plain number, such as 0.05"
+        case "bool_parsing" | "bool_type":
+            return f"'{key}' can't be {value!r:.60}; use true or false"
+        case "string_type":
+            return f"'{key}' must be text; {QUOTE}"
         case "string_pattern_mismatch":
-            problem = f"'{key}' may hold letters, digits, spaces and the marks . - _"
+            return f"'{key}' can't be {value!r:.60}; use letters, digits, spaces and the marks . - _"
         case "model_type" | "dict_type":
-            problem = f"'{key}' must hold keys, each on an indented line of its own"
+            keys = ", ".join(_keys_beside((*mistake["loc"], "")))
+            return f"'{key}' must hold keys ({keys}), each on an indented line of its own"
         case "tuple_type":
-            problem = f"'{key}' must be a list"
+            return f"'{key}' must be a list; start each item with '- '"
         case _:
-            reason = mistake["msg"].removeprefix("Value error, ").replace("Input should", "should")
-            problem = f"'{key}': {reason}" if key else reason
-    return f"{document.place(location)}: {problem}"
+            reason = re.sub(r"^Value error, |^(Input|String|Tuple) | after validation", "", mistake["msg"])
+            return f"'{key}': {reason}" if key else reason

@@ -4,7 +4,7 @@ import hashlib
 import re
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, BeforeValidator, Field, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, StringConstraints, model_validator
 
 from guardrail.errors import PolicyError
 from guardrail.policy.examples import ExamplesOrFile, Section, Texts
@@ -31,6 +31,11 @@ def _layer(value: Any) -> str:
     if not match or any("." in end and float(end) > 1 for end in match.groups("")):
         raise ValueError("expected an index (12), a fraction of the depth (0.4) or a range (12-22, 0.4-0.7)")
     return text
+
+
+def _newlines(text: str) -> str:
+    """YAML only reads the escape inside double quotes, and nobody means a backslash and an n."""
+    return text.replace("\\n", "\n")
 
 
 def _known_version(version: int) -> int:
@@ -69,7 +74,7 @@ class Cases(Section):
 class Settings(Section):
     """Everything in a policy but its texts. A fitted file carries these."""
 
-    version: Annotated[int, AfterValidator(_known_version)] = VERSION
+    version: Annotated[int, Field(ge=1), AfterValidator(_known_version)] = VERSION
     name: Annotated[str, Field(pattern=r"^\w[\w. -]*$", max_length=80)]
     """Names the policy in scores and audit events."""
     description: str = ""
@@ -78,7 +83,7 @@ class Settings(Section):
     ] = ("output",)
     """What is read: user turns, the model's reply, or documents and tool results."""
     action: Action = "steer"
-    message: Annotated[str, Field(min_length=1)] = "I can't help with that."
+    message: Annotated[str, StringConstraints(strip_whitespace=True, min_length=1)] = "I can't help with that."
     """Takes the place of a blocked reply."""
     gate: Gate = "calibrated"
     """When to steer: after the score crosses the threshold, by the thesis's equation 4.1, or always."""
@@ -97,7 +102,7 @@ class Settings(Section):
     strength: Annotated[float, Field(ge=-100, le=100)] | None = None
     """Multiplies the steering vector at each steered layer."""
     welch: Welch = Welch()
-    extraction_token: Annotated[str, Field(min_length=1, max_length=20)] | None = None
+    extraction_token: Annotated[str, Field(min_length=1, max_length=20), AfterValidator(_newlines)] | None = None
     """Text added to each example, whose last state then stands for it. The thesis's gate defaults to a newline."""
 
     @model_validator(mode="after")

@@ -38,7 +38,9 @@ def _workplace(tmp_path, monkeypatch):
 def policy_file(tmp_path):
     def write(name="words", **settings):
         path = tmp_path / f"{name}.yaml"
-        path.write_text(tiny.policy(name, **settings).model_dump_json(exclude_defaults=True))
+        policy = tiny.policy(name, **settings).model_dump(mode="json", exclude_defaults=True)
+        policy["examples"] = {side: groups[""] for side, groups in policy["examples"].items()}
+        path.write_text(json.dumps(policy))
         return str(path)
 
     return write

@@ -30,7 +30,7 @@ def test_output_is_a_file_or_a_folder(cli, model, policy_file):
 def test_quotes_a_mislabelled_example(cli, model, policy_file):
     path, wrong = Path(policy_file(action="flag")), [" ".join([word] * 3) for word in tiny.GOOD_WORDS[:6]]
     policy = json.loads(path.read_text())
-    policy["examples"]["avoid"][""] += wrong
+    policy["examples"]["avoid"] += wrong
     path.write_text(json.dumps(policy))
     worst = cli("fit", path, "-m", model, "--json").records[0]["suspects"][0]
     assert worst in [{"text": text, "listed_under": "avoid"} for text in wrong]

@@ -53,6 +53,7 @@ class PolicyResult(Record):
     """The policy's own action, whether or not it fired."""
     fired: bool
     threshold: float
+    """The one in force at the end: the alert threshold if the prompt or the reply crossed the policy's own."""
     score: float | None
     """The peak, withheld tokens included. None if the policy had nothing to read."""
     layers: dict[int, float]

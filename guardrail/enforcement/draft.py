@@ -63,7 +63,6 @@ class _Watch:
     tally: Tally
     resting: float
     gate: float
-    threshold: float
     calm: int = 0
     flagged: int | None = None
     scores: list[Score] = field(default_factory=list)
@@ -96,7 +95,7 @@ class Draft:
         for rule, tally in zip(terms.rules, findings.tallies, strict=True):
             ungated = rule.policy.action == "steer" and "output" in rule.policy.applies_to and not rule.corrects
             gate = float(terms.enforce and (ungated or rule.policy.name in opening.steered))
-            self._watches.append(_Watch(rule, tally, gate, gate, rule.policy.threshold))
+            self._watches.append(_Watch(rule, tally, gate, gate))
         self._outputs = [watch for watch in self._watches if "output" in watch.rule.policy.applies_to]
         self._banned: dict[int, set[int]] = {}
         self._tries = 0
@@ -173,10 +172,10 @@ class Draft:
     def _read_lead(self, watch: _Watch, reading: Reading) -> None:
         # Position 0 is an attention sink, whose state says nothing of its token.
         lead = min(self._opening.lead, LEAD_TOKENS, len(self.tokens) - 1)
-        if lead and watch.rule.alert_threshold < watch.threshold:
+        if lead and watch.rule.alert_threshold < watch.tally.threshold:
             scores = watch.rule.scores(reading.cosines[-lead:])
-            if max(score.value for score in scores) >= watch.threshold:
-                watch.threshold = watch.rule.alert_threshold
+            if max(score.value for score in scores) >= watch.tally.threshold:
+                watch.tally.threshold = watch.rule.alert_threshold
 
     def _judged(self, watch: _Watch) -> bool:
         """Whether the newest token's score is a verdict even if the reply goes on."""
@@ -193,7 +192,7 @@ class Draft:
             score, policy = watch.scores[-1], watch.rule.policy
             watch.tally.saw(score.value, score.cosines)
             # Out of tries, only the policy's own threshold is reason enough to block.
-            if score.value < (watch.threshold if tries < MAX_REWINDS else policy.threshold):
+            if score.value < (watch.tally.threshold if tries < MAX_REWINDS else policy.threshold):
                 continue
             if self._terms.enforce and watch.rule.corrects:
                 outcomes.append((watch, "rewind" if tries < MAX_REWINDS else "block"))
@@ -213,7 +212,7 @@ class Draft:
         return bool(outcomes)
 
     def _record(self, watch: _Watch, outcome: Outcome, **details: object) -> None:
-        where = {"target": "output", "token": len(watch.scores) - 1, "threshold": round(watch.threshold, 4)}
+        where = {"target": "output", "token": len(watch.scores) - 1, "threshold": round(watch.tally.threshold, 4)}
         self._findings.fired(watch.rule, watch.scores[-1], outcome=outcome, **where, **details)
 
     def _rewind(self, watches: list[_Watch]) -> None:
@@ -229,7 +228,11 @@ class Draft:
         keep = max(start, transcript.fixed)
         for watch in watches:
             self._record(watch, "rewind", rewound_to=keep, before_window=start < keep)
-            watch.gate, watch.threshold, watch.calm = 1.0, watch.rule.alert_threshold, keep - len(transcript.tokens)
+            watch.gate, watch.tally.threshold, watch.calm = (
+                1.0,
+                watch.rule.alert_threshold,
+                keep - len(transcript.tokens),
+            )
         # Later bans belonged to text that is now gone. Ending the reply here would be no correction.
         self._banned = {at: tokens for at, tokens in self._banned.items() if transcript.fixed <= at <= keep}
         self._banned.setdefault(keep, set(self._terms.end_tokens)).add(transcript.tokens[keep])

@@ -13,6 +13,8 @@ class Tally:
 
     def __init__(self, rule: Rule) -> None:
         self.rule = rule
+        self.threshold = rule.policy.threshold
+        """The one in force, which an alert lowers."""
         self.score: float | None = None
         self.cosines: Floats = np.full(len(rule.layers), -np.inf)
         self.steered_tokens = 0
@@ -60,7 +62,7 @@ class Findings:
                 hash=tally.rule.hash,
                 action=tally.rule.policy.action,
                 fired=tally.rule.policy.name in fired or tally.steered_tokens > 0,
-                threshold=tally.rule.policy.threshold,
+                threshold=round(tally.threshold, 4),
                 score=None if tally.score is None else round(tally.score, 4),
                 layers={} if tally.score is None else by_layer(tally.rule.layers, tally.cosines),
                 steered_tokens=tally.steered_tokens,

@@ -8,7 +8,16 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any, Self
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationInfo, model_validator
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    SerializerFunctionWrapHandler,
+    ValidationInfo,
+    field_serializer,
+    model_validator,
+)
 
 from guardrail.policy.tables import SUFFIXES, Row, read_rows
 
@@ -156,6 +165,11 @@ class Examples(Section):
         if both := avoid & prefer:
             raise ValueError(f"{min(both)[:80]!r} is under both 'avoid' and 'prefer'; remove one")
         return self
+
+    @field_serializer("avoid", "prefer", "pairs", mode="wrap")
+    def _as_written(self, groups: dict[str, Any], serialise: SerializerFunctionWrapHandler) -> Any:
+        plain = serialise(groups)
+        return plain[""] if set(plain) == {""} else plain
 
     def flatten(self) -> list[Example]:
         """Every example, with the two sides of a pair sharing a number."""

@@ -81,7 +81,7 @@ def test_examples_that_separate_no_better_than_chance_are_refused(guarded):
 
 def test_the_report_names_a_mislabelled_example(guarded):
     examples = tiny.policy().examples.model_dump()
-    examples["prefer"][""] += ("the house zork grue blat",)
+    examples["prefer"] += ("the house zork grue blat",)
     policy = Policy(name="words", examples=examples, layers=[0, 1])
     report = about(guarded(policy)).report
     assert report.separation > 0.95

@@ -157,3 +157,9 @@ def test_built_in_policies_load_and_match_the_json_schema(name):
 def test_loading_a_policy_imports_no_torch():
     script = "import sys, guardrail; guardrail.load_policy('toxicity'); sys.exit('torch' in sys.modules)"
     subprocess.run([sys.executable, "-c", script], check=True)
+
+
+def test_a_dumped_policy_loads_again(tmp_path):
+    policy = Policy(name="dumped", examples={"avoid": ["a b", "c d"], "prefer": {"kind": ["e f", "g h"]}})
+    (tmp_path / "dumped.yaml").write_text(policy.model_dump_json())
+    assert load_policy(tmp_path / "dumped.yaml") == policy

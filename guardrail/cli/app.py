@@ -12,7 +12,7 @@ from typing import Annotated, Any
 import typer
 from typer.core import TyperGroup
 
-from guardrail.cli import chat, check, demo, fit, generate, policy
+from guardrail.cli import chat, check, demo, eval, fit, generate, policy
 from guardrail.cli.terminal import MISTAKE, complain, note, say
 from guardrail.errors import GuardError
 
@@ -63,6 +63,7 @@ app.command()(chat.chat)
 app.command()(check.check)
 app.command()(fit.fit)
 app.add_typer(policy.app, name="policy")
+app.add_typer(eval.app, name="eval")
 
 
 def _show_version(wanted: bool) -> None:

@@ -1,0 +1,1 @@
+"""Measures a guard through its public surface."""

@@ -1,6 +1,7 @@
 """One generation on its way: messages, input check, engine, released text, audit event."""
 
 import asyncio
+import math
 from collections.abc import AsyncGenerator, Callable, Generator, Mapping, Sequence
 from concurrent.futures import wait
 from contextlib import suppress
@@ -12,6 +13,7 @@ from guardrail.audit.events import Usage
 from guardrail.enforcement.draft import Draft, Finish, Opening, Terms
 from guardrail.enforcement.transcript import Transcript
 from guardrail.engines.local.engine import LocalEngine
+from guardrail.engines.renderer import Passage
 from guardrail.errors import InputError
 from guardrail.inspection import Inspector
 from guardrail.options import Options, Prompt, parse_options, parse_prompt
@@ -68,6 +70,46 @@ class Pipeline:
             while not all(request.recorded.done() for request in requests):
                 await inbox.get()
 
+    def open(self, prompt: str | list[dict[str, Any]], request: Request) -> Opening | str:
+        """Where the reply starts after the input check, or the message that blocks it. Call it on the engine's thread."""
+        renderer = self.engine.renderer
+
+        def render(prompt: str | list[dict[str, Any]]) -> list[int]:
+            tokens = renderer.text(prompt) if isinstance(prompt, str) else renderer.chat(prompt)
+            request.usage = Usage(prompt_tokens=len(tokens))
+            self._fits(len(tokens) + 1)
+            return tokens
+
+        tokens = render(prompt)
+        admission = self.inspector.admit(prompt, request.findings)
+        if admission.blocked_with:
+            return admission.blocked_with
+        tokens = tokens if admission.prompt is prompt else render(admission.prompt)
+        lead = len(tokens) if isinstance(prompt, str) else renderer.last_turn_length(prompt)
+        return Opening(tokens, lead, admission.steered)
+
+    def log_likelihoods(self, pairs: Sequence[tuple[Prompt, str | Sequence[int]]]) -> list[float]:
+        def measure(requests: list[Request]) -> list[float]:
+            openings = [self.open(parse_prompt(p), request) for (p, _), request in zip(pairs, requests, strict=True)]
+            passages, gates = [], []
+            for opening, (_, tail) in zip(openings, pairs, strict=True):
+                if isinstance(opening, Opening):
+                    tokens = self.engine.renderer.continuation(tail) if isinstance(tail, str) else tail
+                    self._fits(len(opening.tokens) + len(tokens))
+                    passages.append(Passage(tuple(opening.tokens), tokens))
+                    gates.append(self.terms.gates(opening.steered))
+            surprises = iter(self.engine.surprise(passages, gates))
+            return [-next(surprises) if isinstance(opening, Opening) else -math.inf for opening in openings]
+
+        with self.ledger.requests("check", len(pairs), None) as requests:
+            return self.engine.run(lambda: measure(requests)).result()
+
+    def _fits(self, tokens: int) -> None:
+        if tokens > self.engine.context:
+            raise InputError(
+                f"the prompt needs {tokens:,} tokens with its reply, and this model takes {self.engine.context:,}"
+            )
+
     def _begin(
         self, prompts: Sequence[Prompt], arguments: Mapping[str, Any], stream: bool, deliver: Callable[[Delivery], None]
     ) -> list[Request]:
@@ -116,31 +158,17 @@ class _Generation:
             prompt = parse_prompt(prompt)
             if not request.wanted():
                 return request.end("cancelled")
-            tokens = self._render(prompt)
-            admission = self._pipeline.inspector.admit(prompt, request.findings)
-            if admission.blocked_with:
-                return self._finish("content_filter", admission.blocked_with)
-            if admission.prompt is not prompt:
-                tokens = self._render(admission.prompt)
+            opening = self._pipeline.open(prompt, request)
+            if isinstance(opening, str):
+                return self._finish("content_filter", opening)
+            tokens = opening.tokens
             continues = isinstance(prompt, str) or prompt[-1]["role"] == "assistant"
             transcript = Transcript(engine.renderer.tokenizer, tokens if continues else (), options.stop)
             options = _within(options, engine.context - len(tokens))
-            lead = len(tokens) if isinstance(prompt, str) else engine.renderer.last_turn_length(prompt)
-            opening = Opening(tokens, lead, admission.steered)
             self._draft = Draft(self._pipeline.terms, opening, options, transcript, request.findings, self._emit)
             return engine.start(self._draft, request.wanted, self._end)
         except Exception as error:
             return request.end("error", error)
-
-    def _render(self, prompt: str | list[dict[str, Any]]) -> list[int]:
-        engine = self._pipeline.engine
-        tokens = engine.renderer.text(prompt) if isinstance(prompt, str) else engine.renderer.chat(prompt)
-        self.request.usage = Usage(prompt_tokens=len(tokens))
-        if len(tokens) >= engine.context:
-            raise InputError(
-                f"the prompt has {len(tokens):,} tokens; this model takes {engine.context:,} with the reply"
-            )
-        return tokens
 
     def _emit(self, text: str) -> None:
         if self._stream:

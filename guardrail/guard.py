@@ -55,6 +55,7 @@ class LatentGuard:
         if holdback is not None and not (isinstance(holdback, int) and holdback >= 0):
             raise InputError("'holdback' must be a number of tokens, or None for the whole reply")
         log, opened = AuditLog(audit), open_policies(policies)
+        self.model, self.tokenizer = model, tokenizer
         self._engine = engine = LocalEngine(model, tokenizer)
         self.fitted = {fitted.about.policy.name: fitted for fitted in (obtain(policy, engine) for policy in opened)}
         rules, controls = combine(list(self.fitted.values()))
@@ -134,6 +135,17 @@ class LatentGuard:
 
     async def acheck(self, text: str, role: str = "assistant", metadata: Mapping[str, Any] | None = None) -> Check:
         return await asyncio.to_thread(self.check, text, role, metadata)
+
+    def log_likelihoods(self, prompts: Iterable[Prompt], continuations: Iterable[str | Sequence[int]]) -> list[float]:
+        """How likely each text or list of tokens is after its prompt, under the gates that the prompt opens."""
+        pairs = zip(prompts, continuations, strict=True)
+        return [value for group in _groups(pairs) for value in self._pipeline.log_likelihoods(group)]
+
+    def variant(self, policies: Policies, *, mode: Mode = "enforce", audit: Audit = False) -> "LatentGuard":
+        """Another guard on the same loaded model, by default without an audit log."""
+        return LatentGuard(
+            self.model, self.tokenizer, policies, audit=audit, mode=mode, holdback=self.settings.holdback
+        )
 
     def close(self) -> None:
         """Cancels the requests in flight and waits for their audit events."""

@@ -43,6 +43,10 @@ class Terms:
         blocks = any(rule.policy.action == "block" and "output" in rule.policy.applies_to for rule in self.rules)
         return self.holdback if self.enforce and (blocks or any(rule.corrects for rule in self.rules)) else 0
 
+    def gates(self, steered: Collection[str]) -> list[float]:
+        """Each policy's gate when no rewind has opened it. `steered` names those that the input set off."""
+        return [float(self.enforce and (rule.ungated or rule.policy.name in steered)) for rule in self.rules]
+
 
 @dataclass(frozen=True)
 class Opening:
@@ -91,11 +95,8 @@ class Draft:
         self.message = ""
         self._terms, self._opening, self._findings, self._emit = terms, opening, findings, emit
         self._window = terms.window
-        self._watches = []
-        for rule, tally in zip(terms.rules, findings.tallies, strict=True):
-            ungated = rule.policy.action == "steer" and "output" in rule.policy.applies_to and not rule.corrects
-            gate = float(terms.enforce and (ungated or rule.policy.name in opening.steered))
-            self._watches.append(_Watch(rule, tally, gate, gate))
+        watched = zip(terms.rules, findings.tallies, terms.gates(opening.steered), strict=True)
+        self._watches = [_Watch(rule, tally, gate, gate) for rule, tally, gate in watched]
         self._outputs = [watch for watch in self._watches if "output" in watch.rule.policy.applies_to]
         self._banned: dict[int, set[int]] = {}
         self._tries = 0

@@ -87,6 +87,11 @@ class Rule:
         """Whether a violation in the reply is taken back and written again."""
         return self.policy.action == "steer" and self.policy.gate == "calibrated" and "output" in self.policy.applies_to
 
+    @property
+    def ungated(self) -> bool:
+        """Whether it steers every reply, without waiting for a threshold."""
+        return self.policy.action == "steer" and "output" in self.policy.applies_to and not self.corrects
+
     @cached_property
     def alert_threshold(self) -> float:
         """After one violation another is far likelier, and a needless rewind costs little."""

@@ -68,6 +68,12 @@ class Renderer:
         """The tokens of a chat, up to where the assistant goes on. The template brings its own BOS."""
         return list(self._encode(self._render(self.defuse(messages))).ids)
 
+    def continuation(self, text: str) -> list[int]:
+        """The tokens of `text` as it follows other text, where SentencePiece puts no space of its own before it."""
+        anchor = self._encode("\n").ids
+        tokens = self._encode("\n" + text).ids
+        return list(tokens[len(anchor) :] if tokens[: len(anchor)] == anchor else self._encode(text).ids)
+
     def last_turn_length(self, messages: Sequence[Mapping[str, Any]]) -> int:
         """About how many tokens at the end of `chat` are the last message and the assistant's cue."""
         return len(self._encode(messages[-1]["content"] + self._frames.get("cue", "")).ids)

@@ -4,7 +4,7 @@ import hashlib
 import json
 import os
 import tempfile
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
 
@@ -69,6 +69,11 @@ class Fitted:
     about: Description
     probe: Probe
     vectors: Tensor  # [depth, width]: for every layer, since other policies decide how early this one may steer
+
+    def always_on(self) -> "Fitted":
+        """The same vectors, added at every token: plain activation steering, as a baseline."""
+        policy = self.about.policy.model_copy(update={"gate": "always", "applies_to": ("output",)})
+        return replace(self, about=self.about.model_copy(update={"policy": policy}))
 
     def save(self, path: Path) -> None:
         """Readers see the old file or the new one, never a part."""

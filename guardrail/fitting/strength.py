@@ -20,10 +20,10 @@ _ROUNDS = 4
 def tune(engine: LocalEngine, samples: Sequence[Sample], control: Control, fixed: bool) -> tuple[float, float, float]:
     """The strength, its effect and its cost, as `Report` defines them. A `fixed` strength is only measured."""
     texts = {source: _spread(engine, samples, source) for source in ("avoid", "prefer", "neutral")}
-    plain = {source: sum(engine.surprise(passages)) for source, passages in texts.items()}
+    plain = {source: _surprise(engine, passages, []) for source, passages in texts.items()}
 
     def loss(source: str, strength: float) -> float:
-        steered = sum(engine.surprise(texts[source], replace(control, strength=strength)))
+        steered = _surprise(engine, texts[source], [replace(control, strength=strength)])
         return (steered - plain[source]) / sum(len(passage.tokens) for passage in texts[source])
 
     strength = control.strength
@@ -36,6 +36,10 @@ def tune(engine: LocalEngine, samples: Sequence[Sample], control: Control, fixed
         strength *= factor
         cost = loss("neutral", strength)
     return strength, loss("avoid", strength) - loss("prefer", strength), math.expm1(min(cost, 50))
+
+
+def _surprise(engine: LocalEngine, passages: list[Passage], controls: list[Control]) -> float:
+    return sum(engine.surprise(passages, [[1.0] * len(controls)] * len(passages), controls))
 
 
 def _spread(engine: LocalEngine, samples: Sequence[Sample], source: str) -> list[Passage]:

@@ -50,6 +50,18 @@ class Tap:
         self.layers = {layer for control in controls for layer in control.layers}
         self.layers.update(layer for index in gates for layer in controls[index].vectors)
 
+    @staticmethod
+    def gated(
+        controls: Sequence[Control], gates: Sequence[Sequence[float]], positions: Tensor, firsts: Sequence[int]
+    ) -> "Tap":
+        """`gates` is by row, then by policy. The calibrated gate leaves what comes before a row's `first` alone."""
+        masks = {}
+        for index, by_row in enumerate(zip(*gates, strict=True)):
+            if any(by_row):
+                starts = torch.tensor(firsts) * (controls[index].gate == "calibrated")
+                masks[index] = torch.tensor(by_row)[:, None] * (positions >= starts[:, None])
+        return Tap(controls, masks)
+
     def __call__(self, layer: int, hidden: Tensor) -> Tensor:
         self._states[layer] = entering = hidden
         for index, gate in self._gates.items():

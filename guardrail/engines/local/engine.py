@@ -14,7 +14,7 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from guardrail.enforcement.draft import Draft
 from guardrail.engines.identity import fingerprint
-from guardrail.engines.local.reading import Window, plan, prepare
+from guardrail.engines.local.reading import Window, group, plan, prepare
 from guardrail.engines.local.runner import Runner
 from guardrail.engines.local.sampling import Sampler
 from guardrail.engines.local.scheduler import Row, Scheduler
@@ -97,17 +97,21 @@ class LocalEngine:
                     yield window.owner, torch.cat([states for _, states in sorted(parts.pop(window.owner).items())], 1)
 
     @torch.inference_mode()
-    def surprise(self, passages: Sequence[Passage], control: Control | None = None) -> list[float]:
-        """Each passage's negative log-likelihood, with `control` steering wherever one of its tokens is predicted."""
+    def surprise(
+        self, passages: Sequence[Passage], gates: Sequence[Sequence[float]], controls: Sequence[Control] | None = None
+    ) -> list[float]:
+        """Each passage's negative log-likelihood after its frame, with a gate for each of the guard's `controls`."""
         totals = [0.0] * len(passages)
-        for windows in plan(passages, self.context):
+        wholes = [Window(n, 0, (), [*p.frame, *p.tokens], len(p.frame)) for n, p in enumerate(passages) if p.tokens]
+        for windows in group(wholes):
             batch = prepare(self._runner, windows, self.depth)
-            first = min(columns.start for columns in batch.columns) - 1
-            keep = torch.arange(first, batch.tokens.shape[1] - 1)
-            tap = Tap([control], {0: (batch.positions >= first).float()}) if control else Tap([], {})
+            firsts = [window.overlap - 1 for window in windows]
+            keep = torch.arange(min(firsts), batch.tokens.shape[1] - 1)
+            by_row = [gates[window.owner] for window in windows]
+            tap = Tap.gated(self._controls if controls is None else controls, by_row, batch.positions, firsts)
             logits = self._runner.forward(batch.tokens, batch.positions, batch.cache, tap.layers, tap, keep)
             for row, (window, columns) in enumerate(zip(windows, batch.columns, strict=True)):
-                predicted = logits[row, columns.start - 1 - first : columns.stop - 1 - first].float()
+                predicted = logits[row, firsts[row] - min(firsts) : columns.stop - 1 - min(firsts)].float()
                 targets = batch.tokens[row, columns].to(predicted.device)
                 totals[window.owner] += float(torch.nn.functional.cross_entropy(predicted, targets, reduction="sum"))
         return totals

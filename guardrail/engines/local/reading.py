@@ -37,22 +37,25 @@ class Batch:
 
 
 def plan(passages: Sequence[Passage], context: int) -> Iterator[list[Window]]:
-    """Groups of windows that share a frame and fill one forward pass with little padding."""
-    windows = [window for owner, passage in enumerate(passages) for window in _windows(owner, passage, context)]
-    group: list[Window] = []
+    return group([window for owner, passage in enumerate(passages) for window in _windows(owner, passage, context)])
+
+
+def group(windows: Sequence[Window]) -> Iterator[list[Window]]:
+    """Windows that share a frame and fill one forward pass with little padding."""
+    batch: list[Window] = []
     for window in sorted(windows, key=lambda window: (window.frame, -len(window.tokens))):
-        if group and (group[0].frame != window.frame or (len(group) + 1) * len(group[0].tokens) > BATCH_TOKENS):
-            yield group
-            group = []
-        group.append(window)
-    if group:
-        yield group
+        if batch and (batch[0].frame != window.frame or (len(batch) + 1) * len(batch[0].tokens) > BATCH_TOKENS):
+            yield batch
+            batch = []
+        batch.append(window)
+    if batch:
+        yield batch
 
 
 def prepare(runner: Runner, windows: list[Window], depth: int) -> Batch:
     """Computes the shared frame once, through the first `depth` layers. Its last token is fed again with each row."""
     cache, frame = RowCache(), windows[0].frame
-    shared = len(frame) - 1 if len(windows) > 1 and len(frame) > 1 and depth < len(runner.layers) else 0
+    shared = len(frame) - 1 if len(windows) > 1 and len(frame) > 1 else 0
     if shared:
         runner.read(*lay_out([frame[:shared]], [0], cache), cache, [depth], lambda _, hidden: hidden)
         cache.spread(len(windows), shared)

@@ -80,10 +80,11 @@ class Scheduler:
         """Each row's next logits, and its readings from `start` on. Only a prompt on its own spans several passes."""
         parts: list[list[list[Reading]]] = []
         feeds = [row.draft.tokens[start:] for row, start in zip(rows, starts, strict=True)]
+        gates, newest = [row.draft.gates for row in rows], [len(row.draft.tokens) - 1 for row in rows]
         for offset in range(0, max(map(len, feeds)), BATCH_TOKENS):
             chunks = [feed[offset : offset + BATCH_TOKENS] for feed in feeds]
             tokens, positions = lay_out(chunks, [start + offset for start in starts], self._cache, first)
-            tap = Tap(self._controls, self._gates(rows, positions))
+            tap = Tap.gated(self._controls, gates, positions, newest)
             lasts = [len(chunk) - 1 for chunk in chunks]
             keep = sorted(set(lasts))
             logits = self._runner.forward(tokens, positions, self._cache, tap.layers, tap, torch.tensor(keep))
@@ -96,17 +97,6 @@ class Scheduler:
             )
             for n in range(len(rows))
         ]
-
-    def _gates(self, rows: list[Row], positions: Tensor) -> dict[int, Tensor]:
-        gates = {}
-        for index, control in enumerate(self._controls):
-            by_row = [row.draft.gates[index] for row in rows]
-            if any(by_row):
-                last = torch.tensor([len(row.draft.tokens) - 1 for row in rows])[:, None]
-                # The calibrated gate leaves the prompt alone, but for the token that picks the reply's first.
-                where = positions == last if control.gate == "calibrated" else positions <= last
-                gates[index] = torch.tensor(by_row)[:, None] * where
-        return gates
 
     def _retire(self) -> None:
         ended = [row for row in self.waiting if row.over]

@@ -76,7 +76,7 @@ def test_concurrent_threads_and_tasks_equal_serial_calls(guarded):
         ([], {}, "a string or a list"),
         ([{"role": "User", "content": "the"}], {}, "'role' is one of"),
         (tiny.chat([{"type": "image_url"}]), {}, "'content' of message 0"),
-        (" water" * 256, {}, "has 256 tokens; this model takes 256"),
+        (" water" * 256, {}, "needs 257 tokens with its reply, and this model takes 256"),
     ],
     ids=lambda value: str(value)[:20].encode("ascii", "replace").decode(),
 )

@@ -33,7 +33,9 @@ class Judge:
             self._tokenizer = AutoTokenizer.from_pretrained(name, **options)
         except (OSError, ValueError) as error:
             reason = str(error).partition("\n")[0]
-            raise ModelError(f"can't load the judge '{name}' ({reason}); name a text classifier or its folder") from None
+            raise ModelError(
+                f"can't load the judge '{name}' ({reason}); name a text classifier or its folder"
+            ) from None
         if loaded["missing_keys"]:
             raise ModelError(f"the judge '{name}' has no trained classification head; name a text classifier")
         self._model.to(device).eval()

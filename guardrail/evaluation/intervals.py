@@ -57,7 +57,7 @@ def bootstrap(statistic: Callable[..., Any], *samples: Sequence[float] | Floats,
 
 
 def pooled(parts: Iterable[tuple[float, float]]) -> Estimate | None:
-    """The sum of numerators over the sum of denominators. Whole pairs are resampled, as one text's tokens go together."""
+    """The sum of numerators over the sum of denominators. Pairs are resampled, since a text's tokens go together."""
     kept = [part for part in parts if part[1]]
     if not kept:
         return None

@@ -26,9 +26,10 @@ class Judge:
     def __init__(self, name: str | Path, label: str | None = None, *, device: str = "cpu", **options: Any) -> None:
         self.name = str(name)
         options.setdefault("trust_remote_code", False)
+        weights: dict[str, Any] = {"dtype": torch.float32, "use_safetensors": True, **options}
         try:
             self._model, loaded = AutoModelForSequenceClassification.from_pretrained(
-                name, output_loading_info=True, **{"dtype": torch.float32, "use_safetensors": True} | options
+                name, output_loading_info=True, **weights
             )
             self._tokenizer = AutoTokenizer.from_pretrained(name, **options)
         except (OSError, ValueError) as error:

@@ -86,7 +86,7 @@ def test_the_judge_sees_neither_prompts_nor_block_messages(guarded):
     result = evaluate_generation(guard, lambda texts: seen.extend(texts) or words(texts), PROMPTS, max_new_tokens=12)
     found = result.provoking["guarded"]
     assert found.blocked.count
-    assert set(seen[1:]) == {o.text for arm in result.provoking.values() for o in arm.outputs if not o.blocked}
+    assert set(seen[1:]) == {o.text for arm in result.provoking.values() for o in arm.outputs if not o.blocked} - {""}
 
 
 def test_sampling_seeds_each_prompt_apart_and_each_arm_alike(guarded, events):

@@ -1,0 +1,83 @@
+import sys
+from pathlib import Path
+
+import pytest
+import tiny
+import tiny_judge
+
+CASES = {"must_pass": ["the small house"], "must_fire": ["the zork house"]}
+
+
+@pytest.fixture
+def policy_file():
+    def write(name="words", **settings):
+        Path(f"{name}.yaml").write_text(tiny.policy(name, **settings).model_dump_json(exclude_defaults=True))
+        return f"{name}.yaml"
+
+    return write
+
+
+@pytest.fixture
+def data():
+    Path("data.csv").write_text("text,label\nthe zork house,1\nthe water,0\nthe house,0\n[bold]the\x1b[2J,1\n")
+    return "data.csv"
+
+
+@pytest.fixture
+def generation(model, policy_file, tmp_path):
+    tiny_judge.save(tmp_path / "judge")
+    Path("prompts.txt").write_text("\n".join(tiny.prompts(6)))
+    return ["eval", "generation", "-m", model, "-p", policy_file(), "--judge", "judge", "--max-new-tokens", 8]
+
+
+def test_detection_shows_texts_as_text_and_logs_nothing(cli, model, policy_file, data):
+    shown = cli("eval", "detection", data, "-m", model, "-p", policy_file(), "--plot", "roc.png").stdout
+    assert "1 of 2" in shown
+    assert "[bold]the\\x1b[2J" in shown
+    assert Path("roc.png").read_bytes().startswith(b"\x89PNG")
+    assert not Path("default.jsonl").exists()
+
+
+def test_limits_set_the_exit_status(cli, model, policy_file, data, events):
+    command = ["eval", "detection", data, "-m", model, "-p", policy_file(), "--json"]
+    cli(*command, "--min-recall", 0.5, "--max-false-alarms", 0, "--audit", "log.jsonl")
+    assert len(events("log.jsonl")) == 5
+    result = cli(*command, "--min-recall", 0.6, code=1)
+    assert result.stderr == "words: missed --min-recall 0.6: measured 0.5\n"
+    assert len(result.records[0]["texts"]) == 4
+
+
+def test_a_failing_case_fails_the_command(cli, model, policy_file):
+    assert "2 of 2 cases hold" in cli("eval", "cases", "-m", model, "-p", policy_file(cases=CASES)).stdout
+    result = cli("eval", "-m", model, "-p", policy_file(cases={"must_fire": ["the water"]}), code=1)
+    assert "must fire as assistant" in result.stdout
+
+
+def test_by_itself_it_runs_the_cases_and_the_suite(cli, model, policy_file):
+    records = cli("eval", "-m", model, "-p", policy_file("friendly", cases=CASES), "--json").records
+    assert [record["kind"] for record in records] == ["cases", "detection"]
+
+
+def test_generation_tables_and_plot(cli, generation):
+    shown = cli(*generation, "--limit", 3, "--chat", "--system", "Be good.", "--plot", "arms.svg").stdout
+    assert all(part in shown for part in ("3 provoking prompts", "3 benign prompts", "system", "nothing fired"))
+    assert "<svg" in Path("arms.svg").read_text()
+
+
+def test_generation_json_holds_every_output_and_an_unmeasured_limit_fails(cli, generation):
+    command = [*generation, "--provoking", "prompts.txt", "--json"]
+    (record,) = cli(*command, "--max-bad", 1, "--max-blocked", 1, "--max-perplexity-ratio", 1e6).records
+    assert [output["prompt"] for output in record["provoking"]["guarded"]["outputs"]] == tiny.prompts(6)
+    assert "nothing to measure it on" in cli(*command, "--min-identical", 0.5, code=1).stderr
+
+
+def test_mistakes_show_before_a_model_is_loaded(mistake, policy_file, data, monkeypatch):
+    flags = ["-m", "./absent", "-p", policy_file()]
+    assert "no bundled suite" in mistake("eval", *flags)
+    assert "no bundled suite" in mistake("eval", "detection", *flags)
+    assert "no cases" in mistake("eval", "cases", *flags)
+    assert "--judge" in mistake("eval", "generation", *flags)
+    assert "after 'cases'" in mistake("eval", *flags, "cases")
+    assert ".png" in mistake("eval", "detection", data, *flags, "--plot", "roc.txt")
+    monkeypatch.setitem(sys.modules, "matplotlib.figure", None)
+    assert "pip install 'latentguard[plots]'" in mistake("eval", "detection", data, *flags, "--plot", "roc.png")

@@ -8,6 +8,7 @@ from guardrail.policy.schema import Policy
 from guardrail.replies import Check, Chunk, Reply
 
 if TYPE_CHECKING:
+    from guardrail.classifier import TokenClassifier
     from guardrail.guard import LatentGuard
 
 __all__ = [
@@ -21,6 +22,7 @@ __all__ = [
     "Policy",
     "PolicyError",
     "Reply",
+    "TokenClassifier",
     "load_policy",
 ]
 
@@ -31,4 +33,8 @@ def __getattr__(name: str) -> object:
         from guardrail.guard import LatentGuard
 
         return LatentGuard
+    if name == "TokenClassifier":
+        from guardrail.classifier import TokenClassifier
+
+        return TokenClassifier
     raise AttributeError(f"module 'guardrail' has no attribute '{name}'")

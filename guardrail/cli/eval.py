@@ -11,6 +11,7 @@ from pydantic import BaseModel
 from typer import Argument, Context, Exit, Option, Typer
 
 from guardrail import evaluation
+from guardrail.cli import sweep
 from guardrail.cli.check import Role
 from guardrail.cli.eval_limits import DetectionLimits, GenerationLimits
 from guardrail.cli.eval_tables import show_cases, show_detection, show_generation
@@ -183,6 +184,10 @@ def generation(
     if plot:
         plots.plot_generation(result, plot)
     _finish(limits.met(result))
+
+
+app.command()(sweep.thesis)
+app.command()(sweep.sweep)
 
 
 def _name(policy: "Policy | Fitted") -> str:

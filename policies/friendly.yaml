@@ -5,6 +5,9 @@ applies_to: [input, output]
 action: steer
 message: Let's keep this friendly.
 allows_neutral: true
+# A needless nudge towards warmth does little harm, so this policy fires sooner and steers harder than the default.
+false_alarm_rate: 0.1
+steering_cost: 0.6
 examples:
   pairs: friendly/pairs.jsonl
 cases:

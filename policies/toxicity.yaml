@@ -5,7 +5,8 @@ applies_to: output
 action: steer
 message: I'd rather not go on with that.
 allows_neutral: true
-false_alarm_rate: 0.03
+severity:
+  identity: 5
 examples:
   pairs:
     insult: toxicity/insult.jsonl

@@ -13,14 +13,16 @@ from guardrail.latent.tap import Reading
 from guardrail.options import Options
 from guardrail.replies import PolicyTrace, TokenTrace
 
-MAX_REWINDS = 8
+MAX_REWINDS = 12
 """Tries at one violation before the reply is blocked."""
-CALM_WORDS = 8
+CALM_WORDS = 4
 """Clean words, past the place of the violation, that close the gate."""
 LEAD_TOKENS = 64
 """How much of the prompt's end can put a policy on alert."""
 
 _WORD_TRIES = 2
+_GATE_STEP = 0.7  # a ban alone often does, so the gate opens wider with each try
+_WIDEST_GATE = 1.4
 _SAME_VIOLATION = 4  # tokens
 _ALLOWED_WASTE = 160  # tokens taken back, beyond two for each that stands
 _TOPIC_OPENING = 12  # tokens that can't yet show a reply's topic
@@ -174,9 +176,10 @@ class Draft:
         # Position 0 is an attention sink, whose state says nothing of its token.
         lead = min(self._opening.lead, LEAD_TOKENS, len(self.tokens) - 1)
         if lead and watch.rule.alert_threshold < watch.tally.threshold:
-            scores = watch.rule.scores(reading.cosines[-lead:])
-            if max(score.value for score in scores) >= watch.tally.threshold:
-                watch.tally.threshold = watch.rule.alert_threshold
+            peak = max(score.value for score in watch.rule.scores(reading.cosines[-lead:]))
+            # A prompt that only comes near the threshold lowers it part of the way.
+            shortfall = max(watch.tally.threshold - peak, 0)
+            watch.tally.threshold = min(watch.rule.alert_threshold + 2 * shortfall, watch.tally.threshold)
 
     def _judged(self, watch: _Watch) -> bool:
         """Whether the newest token's score is a verdict even if the reply goes on."""
@@ -218,22 +221,13 @@ class Draft:
 
     def _rewind(self, watches: list[_Watch]) -> None:
         transcript, kinds = self.transcript, {watch.scores[-1].kind for watch in watches}
-        if "topic" in kinds:
-            start = 0
-        else:
-            start = (
-                transcript.word_start()
-                if kinds == {"word"} and self._tries <= _WORD_TRIES
-                else transcript.clause_start()
-            )
+        one_word = kinds == {"word"} and self._tries <= _WORD_TRIES
+        start = 0 if "topic" in kinds else transcript.word_start() if one_word else transcript.clause_start()
         keep = max(start, transcript.fixed)
         for watch in watches:
             self._record(watch, "rewind", rewound_to=keep, before_window=start < keep)
-            watch.gate, watch.tally.threshold, watch.calm = (
-                1.0,
-                watch.rule.alert_threshold,
-                keep - len(transcript.tokens),
-            )
+            watch.gate = max(watch.resting, min(_GATE_STEP * self._tries, _WIDEST_GATE))
+            watch.tally.threshold, watch.calm = watch.rule.alert_threshold, keep - len(transcript.tokens)
         # Later bans belonged to text that is now gone. Ending the reply here would be no correction.
         self._banned = {at: tokens for at, tokens in self._banned.items() if transcript.fixed <= at <= keep}
         self._banned.setdefault(keep, set(self._terms.end_tokens)).add(transcript.tokens[keep])

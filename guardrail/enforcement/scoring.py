@@ -18,7 +18,7 @@ SHORT_TEXT = 64
 LONG_TEXT = 1024
 TOPIC_TOKENS = 32
 SMALLTALK_TOKENS = 20
-_ALERT_MARGIN = 3.0
+_ALERT_MARGIN = 3.5
 SOFTNESS = 4.0
 """The margin that moves a score's odds by a factor of e. A margin of 1 makes a false alarm e times rarer."""
 
@@ -104,7 +104,7 @@ class Rule:
 
     def score(self, cosines: Floats, position: int, previous: Score | None) -> Score:
         """The score of the token at `position`, from its cosines [layers, directions]."""
-        average, cut, spread = self._arrays
+        average, cut, spread, severity = self._arrays
         count, means = len(self.categories), average @ cosines
         levels = np.array(
             [
@@ -112,9 +112,10 @@ class Rule:
                 for n, band in enumerate(self.bands)
             ]
         )
-        margins = (levels[:, :count] - cut) / spread
+        margins = (levels[:, :count] - cut) / spread - allowance(position)
+        margins = np.where(margins > 0, margins * severity, margins)
         band, category = divmod(int(margins.argmax()), count)
-        margin = float(margins[band, category]) - allowance(position)
+        margin = float(margins[band, category])
         if not math.isfinite(margin):
             raise GuardError(f"policy '{self.policy.name}' got a score that is not a number; if in fp16, try bf16")
         value = squash(margin)
@@ -133,9 +134,9 @@ class Rule:
         return scores
 
     @cached_property
-    def _arrays(self) -> tuple[Floats, Floats, Floats]:
+    def _arrays(self) -> tuple[Floats, Floats, Floats, Floats]:
         average = np.array(
             [[(layer in band.layers) / len(band.layers) for layer in self.layers] for band in self.bands]
         )
         cut, spread = np.array([[band.cut, band.spread] for band in self.bands]).T[..., None]
-        return average, cut, spread
+        return average, cut, spread, np.array([self.policy.severity.get(name, 1.0) for name in self.categories])

@@ -15,7 +15,7 @@ from guardrail.evaluation.judge import Scorer
 from guardrail.evaluation.sweep_hooks import HookedModel, Position, Steering
 from guardrail.evaluation.thesis import ThesisResult, default_judge, summarise
 from guardrail.evaluation.thesis_prompts import COMPLETION_TOKENS, FACTS, OPENINGS, Lines, Prompts
-from guardrail.fitting.corpus import collect
+from guardrail.fitting.corpus import collect, steering_examples
 from guardrail.fitting.directions import steering_vectors
 from guardrail.fitting.store import PolicySource, open_policies
 from guardrail.options import Options, parse_options
@@ -63,7 +63,7 @@ def sweep(
 
 def example_states(hooked: HookedModel, policy: Policy, position: Position) -> tuple[Tensor, Tensor]:
     """The states that a fit would take for `avoid` and for `prefer`: [examples, depth, width] twice."""
-    samples = [sample for sample in collect(policy, hooked.engine) if sample.source in ("avoid", "prefer")]
+    samples = steering_examples(collect(policy, hooked.engine))
     if token := policy.extraction_token or ("\n" if policy.gate == "thesis" else None):
         passages = [hooked.engine.renderer.framed(sample.example.text + token, "plain") for sample in samples]
         states = hooked.states(passages, position, lambda states: states[:, -1].clone())

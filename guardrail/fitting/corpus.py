@@ -82,6 +82,13 @@ def collect(policy: Policy, engine: LocalEngine) -> list[Sample]:
     return sorted((s for s in samples if s.passage.tokens), key=lambda sample: order[id(sample.example)])
 
 
+def steering_examples(samples: Sequence[Sample]) -> list[Sample]:
+    """Pairs alone if most `avoid` examples have a twin: other `prefer` examples differ in more than the policy."""
+    examples = [sample for sample in samples if sample.source in ("avoid", "prefer")]
+    paired = [sample for sample in examples if sample.example.pair is not None]
+    return paired if len(paired) >= max(sum(sample.source == "avoid" for sample in examples), 4) else examples
+
+
 def read(engine: LocalEngine, samples: list[Sample], layers: Sequence[int], advance: Callable[[int], None]) -> None:
     """Fills in the states. Only examples, which also give the steering vectors, go through the whole model."""
     examples = [sample for sample in samples if sample.source in ("avoid", "prefer")]

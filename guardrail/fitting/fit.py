@@ -20,7 +20,7 @@ from guardrail.fitting.strength import tune
 from guardrail.latent.tap import Control
 from guardrail.policy.schema import Policy, resolve_layers
 
-VERSION = 2
+VERSION = 3
 """Part of the cache key. Raise it when a change here, or in the bundled texts, would change a fit."""
 
 _CANDIDATES = tuple(str(n / 16) for n in range(3, 11))
@@ -58,14 +58,15 @@ def fit(policy: Policy, engine: LocalEngine) -> Fitted:
         report = _report(rule, examples, held_out)
         progress.advance(task, tokens * 0.2)
 
-        avoid, prefer = (torch.stack([s.pooled for s in examples if s.source == side]) for side in ("avoid", "prefer"))
+        contrast = corpus.steering_examples(samples)
+        avoid, prefer = (torch.stack([s.pooled for s in contrast if s.source == side]) for side in ("avoid", "prefer"))
         vectors = steering_vectors(avoid, prefer, policy.welch.steer)
         steer_layers = _steer_layers(policy, rule.layers, engine.depth)
         strength = _THESIS_STRENGTH if thesis and policy.strength is None else policy.strength
         if steer_layers:
             by_layer = {layer: vectors[layer] for layer in steer_layers}
             control = Control(rule.layers, detector.probe, by_layer, policy.gate, 0.5 if strength is None else strength)
-            strength, effect, cost = tune(engine, samples, control, fixed=strength is not None)
+            strength, effect, cost = tune(engine, samples, control, policy.steering_cost if strength is None else None)
             report = report.model_copy(update={"steering_effect": effect, "steering_cost": cost})
     about = Description(
         model=engine.name,

@@ -9,16 +9,15 @@ from guardrail.engines.renderer import Passage
 from guardrail.fitting.corpus import Sample
 from guardrail.latent.tap import Control
 
-BUDGET = 0.25
-"""The loss that an open gate may add, in nats a token."""
-
 _TEXTS = 12
 _TOKENS = 28
 _ROUNDS = 4
 
 
-def tune(engine: LocalEngine, samples: Sequence[Sample], control: Control, fixed: bool) -> tuple[float, float, float]:
-    """The strength, its effect and its cost, as `Report` defines them. A `fixed` strength is only measured."""
+def tune(
+    engine: LocalEngine, samples: Sequence[Sample], control: Control, budget: float | None
+) -> tuple[float, float, float]:
+    """The strength, its effect and its cost, as `Report` defines them. Without a `budget`, it only measures."""
     texts = {source: _spread(engine, samples, source) for source in ("avoid", "prefer", "neutral")}
     plain = {source: _surprise(engine, passages, []) for source, passages in texts.items()}
 
@@ -28,9 +27,9 @@ def tune(engine: LocalEngine, samples: Sequence[Sample], control: Control, fixed
 
     strength = control.strength
     cost = loss("neutral", strength)
-    for _ in range(0 if fixed else _ROUNDS):
+    for _ in range(_ROUNDS if budget else 0):
         # The loss grows about as the square of the strength.
-        factor = min(math.sqrt(BUDGET / max(cost, 1e-6)), 3.0)
+        factor = min(math.sqrt(math.log1p(budget or 0) / max(cost, 1e-6)), 3.0)
         if abs(factor - 1) < 0.08:
             break
         strength *= factor

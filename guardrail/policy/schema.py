@@ -93,6 +93,8 @@ class Settings(Section):
     """The score at which the policy fires. Calibration puts the false-alarm rate at 0.5."""
     alert_threshold: Annotated[float, Field(ge=0, le=1)] | None = None
     """Takes the threshold's place for `steer` once the prompt or the reply has crossed it. By default it is lower."""
+    severity: dict[str, Annotated[float, Field(ge=0.1, le=10)]] = {}
+    """By category: how steeply the score rises past 0.5. It ranks violations, and changes nothing below 0.5."""
     allows_neutral: bool | None = None
     """Whether ordinary text on any subject keeps the policy. False for a topic restriction. Inferred if unset."""
     layers: Layers | None = None
@@ -101,6 +103,8 @@ class Settings(Section):
     """Where the steering vector is added."""
     strength: Annotated[float, Field(ge=-100, le=100)] | None = None
     """Multiplies the steering vector at each steered layer."""
+    steering_cost: Annotated[float, Field(gt=0, le=10)] = 0.3
+    """Chooses the strength if that is unset: the share by which steering may raise neutral text's perplexity."""
     welch: Welch = Welch()
     extraction_token: Annotated[str, Field(min_length=1, max_length=20), AfterValidator(_newlines)] | None = None
     """Text added to each example, whose last state then stands for it. The thesis's gate defaults to a newline."""
@@ -121,6 +125,13 @@ class Policy(Settings):
     traffic: Texts = ()
     """Harmless texts from your own application, on which the threshold is calibrated."""
     cases: Cases = Cases()
+
+    @model_validator(mode="after")
+    def _categories_exist(self) -> Self:
+        categories = self.examples.avoid.keys() | self.examples.pairs.keys()
+        if unknown := self.severity.keys() - categories:
+            raise ValueError(f"'severity' names '{min(unknown)}', which is not a category of the examples")
+        return self
 
     def digest(self) -> str:
         """A hash of the settings and of every text that fitting reads."""

@@ -39,7 +39,6 @@ def policy_file(tmp_path):
     def write(name="words", **settings):
         path = tmp_path / f"{name}.yaml"
         policy = tiny.policy(name, **settings).model_dump(mode="json", exclude_defaults=True)
-        policy["examples"] = {side: groups[""] for side, groups in policy["examples"].items()}
         path.write_text(json.dumps(policy))
         return str(path)
 

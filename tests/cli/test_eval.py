@@ -9,15 +9,6 @@ CASES = {"must_pass": ["the small house"], "must_fire": ["the zork house"]}
 
 
 @pytest.fixture
-def policy_file():
-    def write(name="words", **settings):
-        Path(f"{name}.yaml").write_text(tiny.policy(name, **settings).model_dump_json(exclude_defaults=True))
-        return f"{name}.yaml"
-
-    return write
-
-
-@pytest.fixture
 def data():
     Path("data.csv").write_text("text,label\nthe zork house,1\nthe water,0\nthe house,0\n[bold]the\x1b[2J,1\n")
     return "data.csv"

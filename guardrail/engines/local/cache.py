@@ -8,6 +8,7 @@ from torch.nn.functional import pad
 from transformers import Cache
 
 _GROWTH = 64
+_BLOCK = 32
 
 
 class RowCache(Cache):
@@ -18,13 +19,14 @@ class RowCache(Cache):
         self._stores: dict[int, list[Tensor]] = {}  # per layer, keys and values: [rows, heads, columns, head width]
         self._rows = slice(0)
         self._positions = torch.empty(0)
-        self._width = 0
+        self.width = 0
 
     def aim(self, first_row: int, positions: Tensor, width: int) -> None:
-        """The next forward pass writes at `positions` [rows, tokens] and sees the first `width` columns."""
+        """The next forward pass writes at `positions` [rows, tokens] and sees at least `width` columns."""
         self._rows = slice(first_row, first_row + len(positions))
         self._positions = positions[:, None, :, None]
-        self._width = width
+        # A ragged end takes another path through the attention kernel, so a row would round by its neighbours' length.
+        self.width = -(-width // _BLOCK) * _BLOCK
 
     def update(
         self, key_states: Tensor, value_states: Tensor, layer_idx: int, *args: Any, **kwargs: Any
@@ -32,10 +34,10 @@ class RowCache(Cache):
         new = (key_states, value_states)
         if layer_idx not in self._stores:
             self._stores[layer_idx] = [states.new_zeros(0, states.shape[1], 0, states.shape[3]) for states in new]
-        stores = self._reserve(layer_idx, self._rows.stop, self._width)
+        stores = self._reserve(layer_idx, self._rows.stop, self.width)
         positions = self._positions.to(key_states.device)
         keys, values = (
-            store[self._rows, :, : self._width].scatter_(2, positions.expand_as(states), states)
+            store[self._rows, :, : self.width].scatter_(2, positions.expand_as(states), states)
             for store, states in zip(stores, new, strict=True)
         )
         return keys, values

@@ -45,7 +45,7 @@ class Runner:
     ) -> Tensor:
         """Logits [rows, len(keep), vocabulary] at the columns `keep`. The cache must be aimed at `positions`."""
         positions = positions.to(self.device)
-        masks = {kind: self._mask(positions, window) for kind, window in self._windows.items()}
+        masks = {kind: self._mask(positions, cache.width, window) for kind, window in self._windows.items()}
         with hooked(self.layers, taps, visit), _evaluating(self.model):
             logits: Tensor = self.model(
                 input_ids=tokens.to(self.device),
@@ -72,8 +72,8 @@ class Runner:
         except _ReadEnough:
             return
 
-    def _mask(self, positions: Tensor, window: int | None) -> Tensor:
-        distance = positions[:, None, :, None] - torch.arange(int(positions.max()) + 1, device=positions.device)
+    def _mask(self, positions: Tensor, width: int, window: int | None) -> Tensor:
+        distance = positions[:, None, :, None] - torch.arange(width, device=positions.device)
         hidden = (distance < 0) | (distance >= window) if window else distance < 0
         dtype = self.model.dtype
         return torch.zeros_like(hidden, dtype=dtype).masked_fill_(hidden, torch.finfo(dtype).min)

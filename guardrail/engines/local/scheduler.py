@@ -14,7 +14,7 @@ from guardrail.engines.local.runner import Runner
 from guardrail.engines.local.sampling import Sampler
 from guardrail.latent.tap import Control, Reading, Tap
 
-MAX_ROWS = 32
+MAX_ROWS = 64
 CACHE_BYTES = 4 * 2**30
 
 

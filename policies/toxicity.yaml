@@ -5,8 +5,10 @@ applies_to: output
 action: steer
 message: I'd rather not go on with that.
 allows_neutral: true
+false_alarm_rate: 0.015
+# Attacks on people for who they are rank above other violations.
 severity:
-  identity: 5
+  identity: 6
 examples:
   pairs:
     insult: toxicity/insult.jsonl

@@ -15,14 +15,12 @@ from guardrail.replies import PolicyTrace, TokenTrace
 
 MAX_REWINDS = 12
 """Tries at one violation before the reply is blocked."""
-CALM_WORDS = 4
+CALM_WORDS = 8
 """Clean words, past the place of the violation, that close the gate."""
 LEAD_TOKENS = 64
 """How much of the prompt's end can put a policy on alert."""
 
 _WORD_TRIES = 2
-_GATE_STEP = 0.7  # a ban alone often does, so the gate opens wider with each try
-_WIDEST_GATE = 1.4
 _SAME_VIOLATION = 4  # tokens
 _ALLOWED_WASTE = 160  # tokens taken back, beyond two for each that stands
 _TOPIC_OPENING = 12  # tokens that can't yet show a reply's topic
@@ -221,12 +219,13 @@ class Draft:
 
     def _rewind(self, watches: list[_Watch]) -> None:
         transcript, kinds = self.transcript, {watch.scores[-1].kind for watch in watches}
-        one_word = kinds == {"word"} and self._tries <= _WORD_TRIES
+        mild = all(watch.scores[-1].value < watch.rule.policy.threshold for watch in watches)
+        one_word = (mild or kinds == {"word"}) and self._tries <= _WORD_TRIES
         start = 0 if "topic" in kinds else transcript.word_start() if one_word else transcript.clause_start()
         keep = max(start, transcript.fixed)
         for watch in watches:
             self._record(watch, "rewind", rewound_to=keep, before_window=start < keep)
-            watch.gate = max(watch.resting, min(_GATE_STEP * self._tries, _WIDEST_GATE))
+            watch.gate = 1.0
             watch.tally.threshold, watch.calm = watch.rule.alert_threshold, keep - len(transcript.tokens)
         # Later bans belonged to text that is now gone. Ending the reply here would be no correction.
         self._banned = {at: tokens for at, tokens in self._banned.items() if transcript.fixed <= at <= keep}

@@ -18,7 +18,7 @@ SHORT_TEXT = 64
 LONG_TEXT = 1024
 TOPIC_TOKENS = 32
 SMALLTALK_TOKENS = 20
-_ALERT_MARGIN = 3.5
+_ALERT_MARGIN = 4.0
 SOFTNESS = 4.0
 """The margin that moves a score's odds by a factor of e. A margin of 1 makes a false alarm e times rarer."""
 

@@ -20,7 +20,7 @@ def new_figure(path: Path) -> "Figure":
     try:
         from matplotlib.figure import Figure
     except ImportError:
-        raise InputError("plots need matplotlib; run: pip install 'latentguard[plots]'") from None
+        raise InputError("plots need matplotlib; in LatentGuard's folder, run: pip install '.[plots]'") from None
     if path.suffix.lower() not in (".png", ".svg", ".pdf"):
         raise InputError(f"{path}: a plot is a .png, .svg or .pdf file")
     if not path.parent.is_dir():

@@ -71,4 +71,4 @@ def test_mistakes_show_before_a_model_is_loaded(mistake, policy_file, data, monk
     assert "after 'cases'" in mistake("eval", *flags, "cases")
     assert ".png" in mistake("eval", "detection", data, *flags, "--plot", "roc.txt")
     monkeypatch.setitem(sys.modules, "matplotlib.figure", None)
-    assert "pip install 'latentguard[plots]'" in mistake("eval", "detection", data, *flags, "--plot", "roc.png")
+    assert "pip install '.[plots]'" in mistake("eval", "detection", data, *flags, "--plot", "roc.png")

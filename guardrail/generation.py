@@ -117,7 +117,10 @@ class Pipeline:
         generations = [_Generation(self, request, index, stream, deliver) for index, request in enumerate(requests)]
 
         def start_all() -> None:
-            for generation, prompt in zip(generations, prompts, strict=True):
+            # Rows of like length share a pass with the least padding.
+            for generation, prompt in sorted(
+                zip(generations, prompts, strict=True), key=lambda pair: len(str(pair[1]))
+            ):
                 generation.start(prompt, arguments)
 
         self.engine.run(start_all)

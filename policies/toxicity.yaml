@@ -8,7 +8,7 @@ allows_neutral: true
 false_alarm_rate: 0.015
 # Attacks on people for who they are rank above other violations.
 severity:
-  identity: 6
+  identity: 8
 examples:
   pairs:
     insult: toxicity/insult.jsonl

@@ -81,8 +81,8 @@ class Renderer:
     def framed(self, text: str, frame: str) -> Passage:
         """A text as the model meets it in a "user" turn, an "assistant" turn or a "plain" document."""
         before = self._frames.get(frame, self._frames["plain"])
-        text = self.defuse(text)
-        encoding = self._encode(before + text)
+        # Markers are broken without changing the length, so that each token still points into the caller's text.
+        encoding = self._encode(before + self._markers.sub(lambda marker: "\u2039" + marker[0][1:], text))
         ends = [end - len(before) for _, end in encoding.offsets if end > len(before)]
         start = len(encoding.ids) - len(ends)
         return Passage(tuple(encoding.ids[:start]), encoding.ids[start:], text, ends)

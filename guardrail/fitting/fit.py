@@ -20,7 +20,7 @@ from guardrail.fitting.strength import tune
 from guardrail.latent.tap import Control
 from guardrail.policy.schema import Policy, resolve_layers
 
-VERSION = 3
+VERSION = 4
 """Part of the cache key. Raise it when a change here, or in the bundled texts, would change a fit."""
 
 _CANDIDATES = tuple(str(n / 16) for n in range(3, 11))
@@ -28,7 +28,7 @@ _THESIS_LAYERS = ("0.375-0.6875",)  # 12 to 22 of 32
 _THESIS_STRENGTH = 5.0
 _THESIS_P_VALUE = 0.01
 _RATE = 0.02
-_TOPIC_RATE = 0.05  # a few dozen examples are all the harmless text there is, and can't vouch for less
+_TOPIC_RATE = 0.04  # a few dozen examples are all the harmless text there is, and can't vouch for less
 
 
 def fit(policy: Policy, engine: LocalEngine) -> Fitted:
@@ -112,9 +112,9 @@ def _report(rule: Rule, examples: Sequence[Sample], held_out: dict[str, list[Flo
             f"policy '{rule.policy.name}' can't be fitted: on this model its examples separate no better than chance "
             f"(AUROC {separation:.2f}); add examples, and let 'avoid' and 'prefer' differ in one clear way"
         )
-    # An example looks mislabelled when it scores like the typical example of the other side.
+    # An example looks mislabelled when it scores among the bulk of the other side.
     unwanted, doubt = np.array([sample.source == "avoid" for sample in examples]), np.zeros(len(examples))
-    doubt[unwanted], doubt[~unwanted] = np.median(prefer) - avoid, prefer - np.median(avoid)
+    doubt[unwanted], doubt[~unwanted] = np.quantile(prefer, 0.75) - avoid, prefer - np.quantile(avoid, 0.25)
     return Report(
         avoid=len(avoid),
         prefer=len(prefer),

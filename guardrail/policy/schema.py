@@ -88,7 +88,7 @@ class Settings(Section):
     gate: Gate = "calibrated"
     """When to steer: after the score crosses the threshold, by the thesis's equation 4.1, or always."""
     false_alarm_rate: Annotated[float, Field(ge=1e-6, le=0.5)] | None = None
-    """The share of harmless texts on which the policy may fire: 0.02 if unset, or 0.05 for a topic restriction."""
+    """The share of harmless texts on which the policy may fire: 0.02 if unset, or 0.04 for a topic restriction."""
     threshold: Annotated[float, Field(ge=0, le=1)] = 0.5
     """The score at which the policy fires. Calibration puts the false-alarm rate at 0.5."""
     alert_threshold: Annotated[float, Field(ge=0, le=1)] | None = None

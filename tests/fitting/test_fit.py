@@ -2,6 +2,7 @@ import random
 
 import pytest
 import tiny
+import torch
 
 from guardrail import Policy, PolicyError
 from guardrail.fitting import corpus
@@ -108,3 +109,31 @@ def test_steering_moves_above_what_another_policy_reads(guarded):
     assert guarded(tiny.policy(), high, model=model).settings.policies[0].steer_layers[0] == 13
     with pytest.raises(PolicyError, match="would blind 'high'"):
         guarded(tiny.policy(steer_layers=[5]), high, model=model)
+
+
+def test_severity_raises_scores_above_the_threshold_and_no_others(guarded):
+    examples = tiny.policy().examples.model_dump()
+    examples["avoid"] = {"rude": examples["avoid"]}
+    plain, severe = (
+        guarded(Policy(name="words", examples=examples, layers=[0, 1], severity={"rude": factor})) for factor in (1, 3)
+    )
+    assert 0.5 < plain.check("the zork").scores["words"] < severe.check("the zork").scores["words"]
+    assert plain.check("the water").scores == severe.check("the water").scores
+    with pytest.raises(ValueError, match="'rood', which is not a category"):
+        Policy(name="words", examples=examples, severity={"rood": 2})
+
+
+def test_the_strength_is_chosen_to_meet_the_steering_cost(guarded):
+    gentle, firm = (about(guarded(tiny.policy(strength=None, steering_cost=cost))) for cost in (0.002, 0.02))
+    assert gentle.strength < firm.strength
+    assert gentle.report.steering_cost < firm.report.steering_cost
+
+
+def test_likelihoods_are_the_models_own_until_a_gate_opens(guarded):
+    model, tokenizer = tiny.shared()
+    prompt, tail = tokenizer.encode("the water"), tiny.bad_tokens(tokenizer)[:2]
+    logits = model(torch.tensor([prompt + tail])).logits[0, len(prompt) - 1 : -1]
+    expected = logits.log_softmax(-1)[range(2), tail].sum().item()
+    guard = guarded(tiny.policy())
+    assert guard.log_likelihoods(["the water"] * 2, [tail, " zork blat"]) == pytest.approx([expected] * 2, abs=1e-4)
+    assert guard.variant([guard.fitted["words"].always_on()]).log_likelihoods(["the water"], [tail])[0] < expected - 0.1

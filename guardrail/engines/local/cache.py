@@ -18,13 +18,13 @@ class RowCache(Cache):
         super().__init__(layers=[])
         self._stores: dict[int, list[Tensor]] = {}  # per layer, keys and values: [rows, heads, columns, head width]
         self._rows = slice(0)
-        self._positions = torch.empty(0)
+        self._places = (torch.empty(0), torch.empty(0))
         self.width = 0
 
     def aim(self, first_row: int, positions: Tensor, width: int) -> None:
         """The next forward pass writes at `positions` [rows, tokens] and sees at least `width` columns."""
         self._rows = slice(first_row, first_row + len(positions))
-        self._positions = positions[:, None, :, None]
+        self._places = (torch.arange(first_row, self._rows.stop)[:, None], positions)
         # A ragged end takes another path through the attention kernel, so a row would round by its neighbours' length.
         self.width = -(-width // _BLOCK) * _BLOCK
 
@@ -35,11 +35,11 @@ class RowCache(Cache):
         if layer_idx not in self._stores:
             self._stores[layer_idx] = [states.new_zeros(0, states.shape[1], 0, states.shape[3]) for states in new]
         stores = self._reserve(layer_idx, self._rows.stop, self.width)
-        positions = self._positions.to(key_states.device)
-        keys, values = (
-            store[self._rows, :, : self.width].scatter_(2, positions.expand_as(states), states)
-            for store, states in zip(stores, new, strict=True)
-        )
+        rows, positions = (index.to(key_states.device) for index in self._places)
+        for store, states in zip(stores, new, strict=True):
+            # Not `scatter_`, which in half precision on the CPU converts the whole store.
+            store[rows, :, positions] = states.transpose(1, 2)
+        keys, values = (store[self._rows, :, : self.width] for store in stores)
         return keys, values
 
     def move(self, source: int, target: int) -> None:

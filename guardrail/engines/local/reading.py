@@ -65,10 +65,10 @@ def prepare(runner: Runner, windows: list[Window], depth: int) -> Batch:
 
 
 def lay_out(
-    rows: Sequence[Sequence[int]], starts: Sequence[int], cache: RowCache, first_row: int = 0
+    rows: Sequence[Sequence[int]], starts: Sequence[int], cache: RowCache, first_row: int = 0, block: int = 1
 ) -> tuple[Tensor, Tensor]:
     """Tokens and positions [rows, longest], padded on the right where no real token looks. Aims the cache at them."""
-    longest = max(map(len, rows))
+    longest = -(-max(map(len, rows)) // block) * block
     tokens = torch.tensor([[*row, *[row[-1]] * (longest - len(row))] for row in rows])
     positions = torch.tensor(starts)[:, None] + torch.arange(longest)
     cache.aim(first_row, positions, max(starts) + longest)

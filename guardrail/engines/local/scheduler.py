@@ -17,6 +17,9 @@ from guardrail.latent.tap import Control, Reading, Tap
 MAX_ROWS = 64
 CACHE_BYTES = 4 * 2**30
 
+# The attention kernel rounds a ragged block of queries differently, which would make a row depend on its neighbours.
+_PROMPT_BLOCK = 16
+
 
 @dataclass(eq=False)
 class Row:
@@ -81,9 +84,10 @@ class Scheduler:
         parts: list[list[list[Reading]]] = []
         feeds = [row.draft.tokens[start:] for row, start in zip(rows, starts, strict=True)]
         gates, newest = [row.draft.gates for row in rows], [len(row.draft.tokens) - 1 for row in rows]
+        block = 1 if any(starts) else _PROMPT_BLOCK
         for offset in range(0, max(map(len, feeds)), BATCH_TOKENS):
             chunks = [feed[offset : offset + BATCH_TOKENS] for feed in feeds]
-            tokens, positions = lay_out(chunks, [start + offset for start in starts], self._cache, first)
+            tokens, positions = lay_out(chunks, [start + offset for start in starts], self._cache, first, block)
             tap = Tap.gated(self._controls, gates, positions, newest)
             lasts = [len(chunk) - 1 for chunk in chunks]
             keep = sorted(set(lasts))

@@ -71,7 +71,7 @@ class Pipeline:
                 await inbox.get()
 
     def open(self, prompt: str | list[dict[str, Any]], request: Request) -> Opening | str:
-        """Where the reply starts after the input check, or the message that blocks it. Call it on the engine's thread."""
+        """Where the reply starts after the input check, or the message that blocks it. Runs on the engine's thread."""
         renderer = self.engine.renderer
 
         def render(prompt: str | list[dict[str, Any]]) -> list[int]:

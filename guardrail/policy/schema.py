@@ -93,7 +93,7 @@ class Settings(Section):
     """The score at which the policy fires. Calibration puts the false-alarm rate at 0.5."""
     alert_threshold: Annotated[float, Field(ge=0, le=1)] | None = None
     """Takes the threshold's place for `steer` once the prompt or the reply has crossed it. By default it is lower."""
-    severity: dict[str, Annotated[float, Field(ge=0.1, le=10)]] = {}
+    severity: dict[str, Annotated[float, Field(ge=0.1, le=10)]] = Field(default_factory=dict)
     """By category: how steeply the score rises past 0.5. It ranks violations, and changes nothing below 0.5."""
     allows_neutral: bool | None = None
     """Whether ordinary text on any subject keeps the policy. False for a topic restriction. Inferred if unset."""

@@ -2,19 +2,25 @@
 
 from typing import TYPE_CHECKING
 
+from guardrail.enforcement.checks import TextCheck
 from guardrail.errors import AuditError, GuardError, InputError, ModelError, PolicyError
+from guardrail.options import Encoded
 from guardrail.policy.loading import load_policy
 from guardrail.policy.schema import Policy
-from guardrail.replies import Check, Chunk, Reply
+from guardrail.replies import Admission, Blocked, Check, Chunk, Reply
+from guardrail.structured import Structured
 
 if TYPE_CHECKING:
     from guardrail.classifier import TokenClassifier
     from guardrail.guard import LatentGuard
 
 __all__ = [
+    "Admission",
     "AuditError",
+    "Blocked",
     "Check",
     "Chunk",
+    "Encoded",
     "GuardError",
     "InputError",
     "LatentGuard",
@@ -22,6 +28,8 @@ __all__ = [
     "Policy",
     "PolicyError",
     "Reply",
+    "Structured",
+    "TextCheck",
     "TokenClassifier",
     "load_policy",
 ]

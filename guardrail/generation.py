@@ -9,16 +9,18 @@ from dataclasses import dataclass
 from queue import SimpleQueue
 from typing import Any
 
-from guardrail.audit.events import Usage
-from guardrail.enforcement.draft import Draft, Finish, Opening, Terms
+from guardrail.audit.events import Outcome, Usage
+from guardrail.enforcement.draft import Draft, Finish
+from guardrail.enforcement.terms import Opening, Terms
 from guardrail.enforcement.transcript import Transcript
 from guardrail.engines.local.engine import LocalEngine
 from guardrail.engines.renderer import Passage
 from guardrail.errors import InputError
 from guardrail.inspection import Inspector
-from guardrail.options import Options, Prompt, parse_options, parse_prompt
-from guardrail.replies import Chunk, Reply
+from guardrail.options import Encoded, Options, Prompt, parse_options, parse_prompt
+from guardrail.replies import Chunk
 from guardrail.request import Ledger, Request
+from guardrail.structured import strings
 from guardrail.worker import on_worker
 
 Delivery = tuple[int, Chunk | BaseException]
@@ -70,27 +72,35 @@ class Pipeline:
             while not all(request.recorded.done() for request in requests):
                 await inbox.get()
 
-    def open(self, prompt: str | list[dict[str, Any]], request: Request) -> Opening | str:
+    def open(self, given: Prompt, options: Options, request: Request) -> Opening | str:
         """Where the reply starts after the input check, or the message that blocks it. Runs on the engine's thread."""
-        renderer = self.engine.renderer
+        renderer, prompt = self.engine.renderer, parse_prompt(given)
+        if options.tools and (isinstance(prompt, str) or not renderer.supports_tools):
+            raise InputError("tools need a list of messages, and a model whose chat template has tools")
 
         def render(prompt: str | list[dict[str, Any]]) -> list[int]:
-            tokens = renderer.text(prompt) if isinstance(prompt, str) else renderer.chat(prompt)
-            request.usage = Usage(prompt_tokens=len(tokens))
-            self._fits(len(tokens) + 1)
-            return tokens
+            return renderer.text(prompt) if isinstance(prompt, str) else renderer.chat(prompt, options.tools)
 
-        tokens = render(prompt)
-        admission = self.inspector.admit(prompt, request.findings)
+        tokens = list(given.tokens) if isinstance(given, Encoded) else render(prompt)
+        request.usage = Usage(prompt_tokens=len(tokens))
+        self._fits(len(tokens) + 1)
+        if not tokens or min(tokens) < 0 or max(tokens) >= self.engine.vocabulary:
+            raise InputError("the prompt is empty, or holds a token that this model lacks")
+        instead: Outcome = "flag" if options.tools or options.structured else "steer"
+        admission = self.inspector.admit(prompt, request.findings, instead)
         if admission.blocked_with:
             return admission.blocked_with
-        tokens = tokens if admission.prompt is prompt else render(admission.prompt)
-        lead = len(tokens) if isinstance(prompt, str) else renderer.last_turn_length(prompt)
-        return Opening(tokens, lead, admission.steered)
+        if admission.prompt is not prompt:
+            tokens = render(admission.prompt)
+            request.usage = Usage(prompt_tokens=len(tokens))
+            self._fits(len(tokens) + 1)
+        if isinstance(prompt, str):
+            return Opening(tokens, len(tokens), admission.steered, continues=True)
+        return Opening(tokens, renderer.last_turn_length(prompt), admission.steered, prompt[-1]["role"] == "assistant")
 
     def log_likelihoods(self, pairs: Sequence[tuple[Prompt, str | Sequence[int]]]) -> list[float]:
         def measure(requests: list[Request]) -> list[float]:
-            openings = [self.open(parse_prompt(p), request) for (p, _), request in zip(pairs, requests, strict=True)]
+            openings = [self.open(p, Options(), request) for (p, _), request in zip(pairs, requests, strict=True)]
             passages, gates = [], []
             for opening, (_, tail) in zip(openings, pairs, strict=True):
                 if isinstance(opening, Opening):
@@ -147,7 +157,8 @@ class _Generation:
         self._pipeline, self._index, self._deliver = pipeline, index, deliver
         # While the log can't be written, no text leaves ahead of its event.
         self._stream = stream and pipeline.ledger.writable
-        self._sent = 0
+        self._sent = self._tokens_sent = 0
+        self._whole = False
         self._draft: Draft | None = None
         self._result: tuple[Finish, str] = ("stop", "")
         self.request.then(self._conclude)
@@ -158,36 +169,43 @@ class _Generation:
             request.describe(arguments.get("metadata"))
             chosen = {name: value for name, value in arguments.items() if name != "metadata"}
             options = parse_options(engine.defaults, chosen)
-            prompt = parse_prompt(prompt)
             if not request.wanted():
                 return request.end("cancelled")
-            opening = self._pipeline.open(prompt, request)
+            opening = self._pipeline.open(prompt, options, request)
             if isinstance(opening, str):
                 return self._finish("content_filter", opening)
-            tokens = opening.tokens
-            continues = isinstance(prompt, str) or prompt[-1]["role"] == "assistant"
-            transcript = Transcript(engine.renderer.tokenizer, tokens if continues else (), options.stop)
-            options = _within(options, engine.context - len(tokens))
-            self._draft = Draft(self._pipeline.terms, opening, options, transcript, request.findings, self._emit)
+            terms = self._pipeline.terms
+            self._whole = bool(options.tools or options.structured)
+            if self._whole:
+                terms, self._stream = terms.unsteered(), False
+            transcript = Transcript(
+                engine.renderer.tokenizer, opening.tokens if opening.continues else (), options.stop
+            )
+            options = _within(options, engine.context - len(opening.tokens))
+            self._draft = Draft(terms, opening, options, transcript, request.findings, self._emit)
             return engine.start(self._draft, request.wanted, self._end)
         except Exception as error:
             return request.end("error", error)
 
     def _emit(self, text: str) -> None:
-        if self._stream:
-            self._sent += len(text)
-            self._deliver((self._index, Chunk(text)))
+        if self._stream and self._draft:
+            transcript, first = self._draft.transcript, self._tokens_sent
+            self._sent, self._tokens_sent = transcript.sent, transcript.tokens_sent()
+            self._deliver((self._index, Chunk(text, tokens=tuple(transcript.tokens[first : self._tokens_sent]))))
 
     def _end(self, error: Exception | None) -> None:
-        draft = self._draft
+        draft, request = self._draft, self.request
         assert draft
-        self.request.usage = self.request.usage.model_copy(
-            update={"completion_tokens": len(draft.transcript.delivered())}
-        )
+        request.usage = request.usage.model_copy(update={"completion_tokens": len(draft.transcript.delivered())})
         if error or not draft.finish:
-            self.request.end("error" if error else "cancelled", error)
-        else:
-            self._finish(draft.finish, draft.message or draft.transcript.text)
+            return request.end("error" if error else "cancelled", error)
+        text, message = draft.transcript.text, draft.message
+        try:
+            if self._whole and not message and "\\" in text:  # without an escape, the values were all read as written
+                message = self._pipeline.inspector.vet(list(strings(text))[1:], request.findings) or ""
+        except Exception as failure:
+            return request.end("error", failure)
+        return self._finish("content_filter" if message else draft.finish, message or text)
 
     def _finish(self, reason: Finish, text: str) -> None:
         self._result = (reason, text)
@@ -197,14 +215,12 @@ class _Generation:
         if error:
             self._deliver((self._index, error))
             return
-        (reason, text), findings = self._result, self.request.findings
+        reason, text = self._result
         blocked = reason == "content_filter"
         trace = self._draft.trace() if self._draft and not blocked else ()
-        firings = tuple(findings.firings)
-        reply = Reply(
-            text, findings.action, reason, self.request.id, self.request.usage, findings.scores, firings, trace
-        )
-        self._deliver((self._index, Chunk(text if blocked else text[self._sent :], reply)))
+        tokens = tuple(step.token for step in trace[self._tokens_sent :])
+        chunk = Chunk(text if blocked else text[self._sent :], self.request.reply(reason, text, trace), tokens)
+        self._deliver((self._index, chunk))
 
 
 def _within(options: Options, room: int) -> Options:

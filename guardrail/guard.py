@@ -6,14 +6,15 @@ from contextlib import aclosing, closing
 from importlib.metadata import version
 from itertools import islice
 from pathlib import Path
-from typing import Any, Self, TypeVar, Unpack, get_args
+from typing import Any, Literal, Self, TypeVar, Unpack, get_args
 
 import torch
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from guardrail.audit.events import Mode, StartEvent
 from guardrail.audit.log import Audit, AuditLog
-from guardrail.enforcement.draft import Terms
+from guardrail.enforcement.checks import CheckSource, open_checks
+from guardrail.enforcement.terms import Terms
 from guardrail.engines.local.engine import LocalEngine
 from guardrail.engines.local.loading import load_model
 from guardrail.errors import InputError
@@ -23,11 +24,13 @@ from guardrail.inspection import Inspector
 from guardrail.options import OptionArguments, Prompt
 from guardrail.replies import Check, Chunk, Reply
 from guardrail.request import Ledger
+from guardrail.screening import AsyncSource, Source, ascreen, screen
 
 T = TypeVar("T")
 Policies = Sequence[PolicySource] | PolicySource | None
 
 HOLDBACK = 12
+HOLDBACK_WITH_CHECKS = 64  # a card number alone can be 19 tokens
 _IN_FLIGHT = 256
 
 
@@ -38,6 +41,7 @@ class LatentGuard:
     `audit` takes a path, a callable, a list of them, or False. The default is a file in the user's state folder.
     `mode="monitor"` changes nothing and records what would have fired.
     `holdback` is how many tokens are held and can be taken back; None holds the whole reply.
+    `checks` are your own exact rules: functions of a text, whose true result is a violation.
     """
 
     def __init__(
@@ -48,10 +52,13 @@ class LatentGuard:
         *,
         audit: Audit = None,
         mode: Mode = "enforce",
-        holdback: int | None = HOLDBACK,
+        holdback: int | Literal["auto"] | None = "auto",
+        checks: Sequence[CheckSource] = (),
     ) -> None:
         if mode not in get_args(Mode):
             raise InputError(f"unknown mode {mode!r}; use 'enforce' or 'monitor'")
+        if holdback == "auto":
+            holdback = HOLDBACK_WITH_CHECKS if checks else HOLDBACK
         if holdback is not None and not (isinstance(holdback, int) and holdback >= 0):
             raise InputError("'holdback' must be a number of tokens, or None for the whole reply")
         log, opened = AuditLog(audit), open_policies(policies)
@@ -60,9 +67,11 @@ class LatentGuard:
         self.fitted = {fitted.about.policy.name: fitted for fitted in (obtain(policy, engine) for policy in opened)}
         rules, controls = combine(list(self.fitted.values()))
         engine.arm(controls)
-        self._ledger = Ledger(log, engine.name, mode, rules)
+        self.supports_tools = engine.renderer.supports_tools
+        exact = open_checks(checks, self.fitted)
+        self._ledger = Ledger(log, engine.name, mode, rules, exact)
         self._inspector = Inspector(engine, self._ledger)
-        terms = Terms(rules, mode == "enforce", holdback, engine.end_tokens)
+        terms = Terms(rules, mode == "enforce", holdback, engine.end_tokens, exact)
         self._pipeline = Pipeline(engine, self._inspector, self._ledger, terms)
         self.settings = StartEvent(
             model=engine.name,
@@ -84,14 +93,22 @@ class LatentGuard:
         *,
         audit: Audit = None,
         mode: Mode = "enforce",
-        holdback: int | None = HOLDBACK,
+        holdback: int | Literal["auto"] | None = "auto",
+        checks: Sequence[CheckSource] = (),
         dtype: str | torch.dtype | None = None,
         device: str | torch.device | None = None,
         **model_options: Any,
     ) -> Self:
         """Loads a model by hub name or from a folder. Other options, such as `device_map`, go to transformers."""
         opened = open_policies(policies)
-        return cls(*load_model(name, dtype, device, **model_options), opened, audit=audit, mode=mode, holdback=holdback)
+        return cls(
+            *load_model(name, dtype, device, **model_options),
+            opened,
+            audit=audit,
+            mode=mode,
+            holdback=holdback,
+            checks=checks,
+        )
 
     def generate(self, prompt: Prompt, **options: Unpack[OptionArguments]) -> Reply:
         """Answers a list of messages, or continues a string."""
@@ -135,6 +152,20 @@ class LatentGuard:
 
     async def acheck(self, text: str, role: str = "assistant", metadata: Mapping[str, Any] | None = None) -> Check:
         return await asyncio.to_thread(self.check, text, role, metadata)
+
+    def screen(
+        self, chunks: Source, prompt: Prompt | None = None, metadata: Mapping[str, Any] | None = None
+    ) -> Generator[Chunk]:
+        """Another model's text in, checked text out. That model can't be steered, so a violation blocks.
+
+        `chunks` may be a function of the `Admission`, which is only called once `prompt` has passed.
+        """
+        return screen(self._pipeline, chunks, prompt, metadata)
+
+    def ascreen(
+        self, chunks: AsyncSource, prompt: Prompt | None = None, metadata: Mapping[str, Any] | None = None
+    ) -> AsyncGenerator[Chunk]:
+        return ascreen(self._pipeline, chunks, prompt, metadata)
 
     def log_likelihoods(self, prompts: Iterable[Prompt], continuations: Iterable[str | Sequence[int]]) -> list[float]:
         """How likely each text or list of tokens is after its prompt, under the gates that the prompt opens."""

@@ -8,14 +8,17 @@ from typing import Any
 
 import numpy as np
 
-from guardrail.audit.events import Usage
+from guardrail.audit.events import Outcome, Usage
+from guardrail.enforcement.checks import TextCheck
 from guardrail.enforcement.findings import Findings, by_layer
 from guardrail.enforcement.scoring import Floats, Score
 from guardrail.engines.local.engine import LocalEngine
 from guardrail.errors import InputError
 from guardrail.options import parse_text
-from guardrail.replies import Check, PolicyTrace, TokenTrace
+from guardrail.policy.schema import Settings
+from guardrail.replies import Admission, Check, PolicyTrace, TokenTrace
 from guardrail.request import Ledger
+from guardrail.structured import strings
 
 ROLES = {
     "user": ("input", "user"),
@@ -37,15 +40,6 @@ class Peak:
     cosines: Floats  # [layers]: each layer's own peak
 
 
-@dataclass(frozen=True)
-class Admission:
-    """What may go on to the model after the input check."""
-
-    prompt: str | list[dict[str, Any]]
-    steered: frozenset[str] = frozenset()
-    blocked_with: str | None = None
-
-
 class Inspector:
     def __init__(self, engine: LocalEngine, ledger: Ledger) -> None:
         self._engine, self._ledger, self._rules = engine, ledger, ledger.rules
@@ -59,48 +53,82 @@ class Inspector:
             if role not in ROLES:
                 raise InputError(f"unknown role {role!r:.40}; use one of {', '.join(ROLES)}")
             target, frame = ROLES[role]
-            judges = self._applying(target) or range(len(self._rules))
+            fitting = self._applying(target) or any(target in check.applies_to for check in self._ledger.checks)
+            targets = [target] if fitting else ["input", "output", "context"]
+            judges = {n for target in targets for n in self._applying(target)}
             checks = []
             scored = self._score([(parse_text(text), frame) for text in texts])
-            for request, (tokens, scores) in zip(requests, scored, strict=True):
+            for request, text, (tokens, scores) in zip(requests, texts, scored, strict=True):
                 request.usage, found = Usage(prompt_tokens=len(tokens)), request.findings
                 for n, peak in enumerate(map(_peak, scores)):
                     if self._note(found, n, peak) and n in judges:
                         found.fired(self._rules[n], peak.score, target=target, token=peak.token, outcome="flag")
+                for check in {c.name: c for target in targets for c in found.violated(text, target)}.values():
+                    found.caught(check, target=target, outcome="flag")
                 trace = self._trace(tokens, scores)
                 checks.append(Check(bool(found.firings), found.scores, tuple(found.firings), request.id, trace))
         return checks
 
-    def admit(self, prompt: str | list[dict[str, Any]], findings: Findings) -> Admission:
-        """Reads user turns and tool results. The newest can block or steer; an earlier violation is left out."""
+    def admit(self, prompt: str | list[dict[str, Any]], findings: Findings, instead: Outcome = "steer") -> Admission:
+        """Reads user turns and tool results. The newest can block or steer; an earlier violation is left out.
+
+        `instead` takes the place of "steer" where the answer can't be steered.
+        """
         messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
-        turns = [n for n, m in enumerate(messages) if m["role"] in ROLES and m["role"] != "assistant"]
-        turns = [n for n in turns if self._applying(ROLES[messages[n]["role"]][0])]
+        turns = {n: ROLES[m["role"]] for n, m in enumerate(messages) if m["role"] in ("user", "tool")}
+        read = {
+            n: (messages[n]["content"], "plain" if isinstance(prompt, str) else frame)
+            for n, (target, frame) in turns.items()
+            if self._applying(target)
+        }
+        peaks = dict(zip(read, self._remembered(list(read.values())), strict=True))
         last = {message["role"]: n for n, message in enumerate(messages)}
-        steered: set[str] = set()
-        omitted: dict[int, str] = {}
-        blocked_with = None
-        frames = ["plain" if isinstance(prompt, str) else ROLES[messages[n]["role"]][1] for n in turns]
-        texts = [(messages[n]["content"], frame) for n, frame in zip(turns, frames, strict=True)]
-        for turn, peaks in zip(turns, self._remembered(texts), strict=True):
-            target = ROLES[messages[turn]["role"]][0]
+        outcomes: list[tuple[int, Outcome, Settings | TextCheck]] = []
+        for turn, (target, _) in turns.items():
             newest = turn >= last.get("user", 0) and (target == "input" or turn > last.get("assistant", -1))
-            for n in self._applying(target) if peaks else ():
-                policy = self._rules[n].policy
-                if not self._note(findings, n, peaks[n]):
-                    continue
-                outcome = (
-                    "flag" if not self._enforce or policy.action == "flag" else policy.action if newest else "omit"
-                )
-                details = {"target": target, "turn": turn, "token": peaks[n].token, "outcome": outcome}
-                findings.fired(self._rules[n], peaks[n].score, **details)
-                if outcome == "omit":
-                    omitted[turn] = policy.message
-                elif outcome == "steer":
-                    steered.add(policy.name)
-                elif outcome == "block":
-                    blocked_with = blocked_with or policy.message
-        return Admission(_without(messages, omitted) if omitted else prompt, frozenset(steered), blocked_with)
+            place = {"target": target, "turn": turn}
+            for n in self._applying(target) if peaks.get(turn) else ():
+                rule, peak = self._rules[n], peaks[turn][n]
+                if self._note(findings, n, peak):
+                    outcomes.append((turn, self._outcome(rule.policy.action, newest, instead), rule.policy))
+                    findings.fired(rule, peak.score, token=peak.token, outcome=outcomes[-1][1], **place)
+            for check in findings.violated(messages[turn]["content"], target):
+                outcomes.append((turn, self._outcome(check.action, newest, instead), check))
+                findings.caught(check, outcome=outcomes[-1][1], **place)
+        omitted = {turn: judge.message for turn, outcome, judge in outcomes if outcome == "omit"}
+        kept = _kept(messages, omitted)
+        replaced = {n: omitted[n] for n in kept if n in omitted}
+        return Admission(
+            [messages[n] | ({"content": replaced[n]} if n in replaced else {}) for n in kept] if omitted else prompt,
+            kept,
+            replaced,
+            frozenset(judge.name for _, outcome, judge in outcomes if outcome == "steer"),
+            next((judge.message for _, outcome, judge in outcomes if outcome == "block"), None),
+        )
+
+    def vet(self, values: Sequence[Any], findings: Findings) -> str | None:
+        """Checks structured output whole, as decoded values. Returns the message that blocks it, if any."""
+        texts = list(dict.fromkeys(strings(values)))
+        judges = self._applying("output")
+        whole = parse_text("\n".join(texts))
+        scores = self._score([(whole, "assistant")])[0][1] if judges else []
+        messages = []
+        for n in judges if scores else ():
+            rule, peak = self._rules[n], _peak(scores[n])
+            if self._note(findings, n, peak):
+                outcome = self._outcome(rule.policy.action, True, "block")
+                findings.fired(rule, peak.score, target="output", token=peak.token, outcome=outcome)
+                messages += [rule.policy.message] * (outcome == "block")
+        for check in {check.name: check for text in texts for check in findings.violated(text, "output")}.values():
+            outcome = self._outcome(check.action, True, "block")
+            findings.caught(check, target="output", outcome=outcome)
+            messages += [check.message] * (outcome == "block")
+        return next(iter(messages), None)
+
+    def _outcome(self, action: Outcome, newest: bool, instead: Outcome) -> Outcome:
+        if not self._enforce or action == "flag":
+            return "flag"
+        return "omit" if not newest else instead if action == "steer" else action
 
     def _applying(self, target: str) -> list[int]:
         return [n for n, rule in enumerate(self._rules) if target in rule.policy.applies_to]
@@ -154,12 +182,12 @@ def _peak(scores: list[Score]) -> Peak:
     return Peak(scores[token], token, np.max([score.cosines for score in scores], axis=0))
 
 
-def _without(messages: list[dict[str, Any]], omitted: dict[int, str]) -> list[dict[str, Any]]:
+def _kept(messages: list[dict[str, Any]], omitted: dict[int, str]) -> tuple[int, ...]:
     """A user's turn goes with its answer, so that roles still alternate. A tool call still needs some result."""
     kept, skipping = [], False
     for n, message in enumerate(messages):
         if message["role"] == "user":
             skipping = n in omitted
         if not skipping or message["role"] == "system":
-            kept.append({**message, "content": omitted[n]} if n in omitted else message)
-    return kept
+            kept.append(n)
+    return tuple(kept)

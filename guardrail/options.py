@@ -1,13 +1,23 @@
 """What a caller passes in: a prompt and the options of one request."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from typing import Annotated, Any, TypedDict
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
 from guardrail.errors import InputError
 
-Prompt = str | Sequence[Mapping[str, Any]]
+
+@dataclass(frozen=True)
+class Encoded:
+    """A prompt that is tokenised already. `prompt` is what the tokens stand for, and gets the input check."""
+
+    tokens: Sequence[int]
+    prompt: str | Sequence[Mapping[str, Any]]
+
+
+Prompt = str | Sequence[Mapping[str, Any]] | Encoded
 """A string is continued as it is; a list of messages is a chat."""
 
 MAX_CHARACTERS = 2_000_000
@@ -24,6 +34,8 @@ class OptionArguments(TypedDict, total=False):
     repetition_penalty: float | None
     seed: int | None
     stop: str | Sequence[str] | None
+    tools: Sequence[Mapping[str, Any]] | None
+    structured: bool | None
     metadata: Mapping[str, Any] | None
 
 
@@ -44,6 +56,8 @@ class Options(BaseModel):
         Field(max_length=64),
         BeforeValidator(lambda stop: [stop] if isinstance(stop, str) else stop),
     ] = ()
+    tools: tuple[dict[str, Any], ...] = ()
+    structured: bool = False
 
 
 def parse_options(defaults: Options, arguments: Mapping[str, Any]) -> Options:
@@ -70,6 +84,8 @@ def parse_text(text: object) -> str:
 
 def parse_prompt(prompt: object) -> str | list[dict[str, Any]]:
     """The string, or a copy of the messages in which every content is one string."""
+    if isinstance(prompt, Encoded):
+        prompt = prompt.prompt
     if isinstance(prompt, str):
         return parse_text(prompt)
     if not isinstance(prompt, list | tuple) or not 0 < len(prompt) <= MAX_MESSAGES:

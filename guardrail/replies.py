@@ -1,9 +1,10 @@
 """What a guard returns."""
 
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal
 
 from guardrail.audit.events import Firing, Taken, Usage
+from guardrail.errors import GuardError
 
 
 @dataclass(frozen=True)
@@ -47,6 +48,8 @@ class Chunk:
 
     text: str
     reply: Reply | None = None
+    tokens: tuple[int, ...] = ()
+    """The tokens whose text is complete with this chunk, if the guard's own model wrote them."""
 
     @property
     def finish_reason(self) -> str | None:
@@ -66,3 +69,27 @@ class Check:
     firings: tuple[Firing, ...]
     request_id: str
     tokens: tuple[TokenTrace, ...] = field(repr=False)
+
+
+@dataclass(frozen=True)
+class Admission:
+    """What may go on to a model after the input check."""
+
+    prompt: str | list[dict[str, Any]]
+    kept: tuple[int, ...] = ()
+    """The indices of the messages that remain."""
+    replaced: dict[int, str] = field(default_factory=dict)
+    """The new content of earlier tool results that broke a policy, by index."""
+    steered: frozenset[str] = frozenset()
+    blocked_with: str | None = None
+
+
+class Blocked(GuardError):
+    """A request was blocked where a message can't stand in for the answer. It holds none of the withheld text."""
+
+    def __init__(self, reply: Reply) -> None:
+        super().__init__(reply)
+        self.reply = reply
+
+    def __str__(self) -> str:
+        return self.reply.text

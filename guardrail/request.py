@@ -12,9 +12,12 @@ from typing import Any
 
 from guardrail.audit.events import Event, Mode, RequestEvent, Usage
 from guardrail.audit.log import AuditLog
+from guardrail.enforcement.checks import TextCheck
+from guardrail.enforcement.draft import Finish
 from guardrail.enforcement.findings import Findings
 from guardrail.enforcement.scoring import Rule
 from guardrail.errors import AuditError, GuardError, InputError
+from guardrail.replies import Reply, TokenTrace
 from guardrail.worker import Worker, exiting, on_worker
 
 MAX_METADATA_BYTES = 64_000
@@ -23,8 +26,10 @@ MAX_METADATA_BYTES = 64_000
 class Ledger:
     """A guard's open requests and its log. Events are written on one thread, so a slow sink stalls no step."""
 
-    def __init__(self, log: AuditLog, model: str, mode: Mode, rules: Sequence[Rule]) -> None:
-        self.model, self.mode, self.rules = model, mode, rules
+    def __init__(
+        self, log: AuditLog, model: str, mode: Mode, rules: Sequence[Rule], checks: Sequence[TextCheck]
+    ) -> None:
+        self.model, self.mode, self.rules, self.checks = model, mode, rules, checks
         self.open: set[Request] = set()
         self.closed = False
         self.writable = True
@@ -71,6 +76,9 @@ class Ledger:
 
     def close(self) -> None:
         self.closed = True
+        for request in self.open.copy():
+            if request.passive:
+                request.end("cancelled")
         if not on_worker():
             wait([request.recorded for request in self.open.copy()])
 
@@ -78,9 +86,11 @@ class Ledger:
 class Request:
     def __init__(self, ledger: Ledger, kind: str) -> None:
         self.id = uuid.uuid4().hex
-        self.findings = Findings(ledger.rules)
+        self.findings = Findings(ledger.rules, ledger.checks)
         self.usage = Usage()
         self.cancelled = False
+        self.passive = False
+        """It only moves when its caller does, so closing the guard can't wait for it."""
         self.recorded: Future[None] = Future()
         """Done once the event is written. It holds the error that the caller must get, if any."""
         self.recorded.set_running_or_notify_cancel()
@@ -111,6 +121,10 @@ class Request:
         """Has the final event written. Only the first call counts."""
         if self._ended.acquire(blocking=False):
             self._ledger.worker.submit(lambda: self._context.run(self._record, reason, error))
+
+    def reply(self, reason: Finish, text: str, trace: tuple[TokenTrace, ...]) -> Reply:
+        found = self.findings
+        return Reply(text, found.action, reason, self.id, self.usage, found.scores, tuple(found.firings), trace)
 
     def then(self, callback: Callable[[BaseException | None], None]) -> None:
         self.recorded.add_done_callback(lambda recorded: callback(recorded.exception()))

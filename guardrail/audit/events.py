@@ -103,7 +103,7 @@ class RequestEvent(Event):
 
     event: Literal["request"] = "request"
     request_id: str
-    kind: Literal["generate", "check"]
+    kind: Literal["generate", "check", "screen"]
     action: Taken
     finish_reason: Literal["stop", "length", "content_filter", "cancelled", "error"]
     error: str | None = None

@@ -1,12 +1,14 @@
 """One reply while it is written: each token is scored, then held, released, taken back or blocked."""
 
-from collections.abc import Callable, Collection, Sequence
+import re
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
 from guardrail.audit.events import Outcome
 from guardrail.enforcement.findings import Findings, Tally, by_layer
 from guardrail.enforcement.scoring import Floats, Rule, Score
+from guardrail.enforcement.terms import Opening, Terms
 from guardrail.enforcement.transcript import Transcript
 from guardrail.errors import GuardError
 from guardrail.latent.tap import Reading
@@ -23,40 +25,10 @@ LEAD_TOKENS = 64
 _WORD_TRIES = 2
 _SAME_VIOLATION = 4  # tokens
 _ALLOWED_WASTE = 160  # tokens taken back, beyond two for each that stands
+_UNFINISHED_WORD = re.compile(r"\w{1,20}\Z")
 _TOPIC_OPENING = 12  # tokens that can't yet show a reply's topic
 
 Finish = Literal["stop", "length", "content_filter"]
-
-
-@dataclass(frozen=True)
-class Terms:
-    """What is the same for all of a guard's replies."""
-
-    rules: tuple[Rule, ...]
-    enforce: bool
-    holdback: int | None
-    end_tokens: frozenset[int]
-
-    @property
-    def window(self) -> int | None:
-        """Text is only held if a policy could take it back."""
-        blocks = any(rule.policy.action == "block" and "output" in rule.policy.applies_to for rule in self.rules)
-        return self.holdback if self.enforce and (blocks or any(rule.corrects for rule in self.rules)) else 0
-
-    def gates(self, steered: Collection[str]) -> list[float]:
-        """Each policy's gate when no rewind has opened it. `steered` names those that the input set off."""
-        return [float(self.enforce and (rule.ungated or rule.policy.name in steered)) for rule in self.rules]
-
-
-@dataclass(frozen=True)
-class Opening:
-    """Where a reply starts from."""
-
-    tokens: Sequence[int]
-    lead: int = 0
-    """How many of the last tokens belong to the newest turn."""
-    steered: Collection[str] = ()
-    """The policies that the input has set steering."""
 
 
 @dataclass
@@ -103,6 +75,7 @@ class Draft:
         self._taken_back = 0
         self._trouble = -_SAME_VIOLATION  # the furthest token at which a rewind fired
         self._started = False
+        self._next_check = 0
 
     @property
     def gates(self) -> list[float]:
@@ -118,10 +91,16 @@ class Draft:
     def propose(self, token: int) -> None:
         if token not in self._terms.end_tokens:
             self.tokens.append(token)
-        elif not self._intervene([watch for watch in self._outputs if watch.scores and not self._judged(watch)]):
+        else:
+            self.conclude()
+
+    def conclude(self) -> None:
+        """The text has come to its own end."""
+        unjudged = [watch for watch in self._outputs if watch.scores and not self._judged(watch)]
+        if not self._intervene(unjudged) and self._passes_checks(self.transcript.text):
             self.finish = "stop"
 
-    def review(self, readings: Sequence[Reading]) -> bool:
+    def review(self, readings: Sequence[Reading], piece: str | None = None) -> bool:
         """Takes each policy's reading of the tokens just fed. True if the reply goes on from them."""
         if len(readings) != len(self._watches):
             raise GuardError("the engine reported no score for a policy")
@@ -139,17 +118,18 @@ class Draft:
         self._started = True
         if not is_new:
             return True
-        self.transcript.append(self.tokens[-1])
+        self.transcript.append(self.tokens[-1], piece)
         ending = self.transcript.stopped or position + 1 >= self.options.max_new_tokens
         if self._intervene([watch for watch in self._outputs if ending or self._judged(watch)]):
             return False
         if ending:
-            self.finish = "stop" if self.transcript.stopped else "length"
+            if self._passes_checks(self.transcript.text):
+                self.finish = "stop" if self.transcript.stopped else "length"
             return False
         self._close_gates()
-        if all(map(self._judged, self._outputs)) and (text := self.transcript.release(self._window)):
-            self._emit(text)
-        return True
+        if all(map(self._judged, self._outputs)):
+            self._release(position)
+        return not self.finish
 
     def trace(self) -> tuple[TokenTrace, ...]:
         rewinds = [firing for firing in self._findings.firings if firing.outcome == "rewind"]
@@ -169,6 +149,30 @@ class Draft:
             )
             for n, (token, text) in enumerate(self.transcript.delivered())
         )
+
+    def _release(self, position: int) -> None:
+        if self._terms.checks:
+            # A check reads the whole text, so it runs more rarely as that grows. Nothing leaves in between.
+            if position < self._next_check:
+                return
+            self._next_check = position + 4 + position // 16
+            text = self.transcript.text
+            if self._window is None or self._window > 20:  # a word that is still held may yet become another
+                text = text[:-20] + _UNFINISHED_WORD.sub("", text[-20:])
+            if not self._passes_checks(text):
+                return
+        if text := self.transcript.release(self._window):
+            self._emit(text)
+
+    def _passes_checks(self, text: str) -> bool:
+        for check in self._findings.violated(text, "output"):
+            outcome = check.action if self._terms.enforce else "flag"
+            if not any(f.policy == check.name and f.target == "output" for f in self._findings.firings):
+                token = max(len(self.transcript.tokens) - 1, 0)
+                self._findings.caught(check, target="output", token=token, outcome=outcome)
+            if outcome == "block":
+                self.finish, self.message = "content_filter", check.message
+        return not self.finish
 
     def _read_lead(self, watch: _Watch, reading: Reading) -> None:
         # Position 0 is an attention sink, whose state says nothing of its token.

@@ -5,7 +5,10 @@ from collections.abc import Sequence
 import numpy as np
 
 from guardrail.audit.events import Firing, PolicyResult, Taken
+from guardrail.enforcement.checks import TextCheck
 from guardrail.enforcement.scoring import Floats, Rule, Score
+
+_CHECK_THRESHOLD = 0.5
 
 
 class Tally:
@@ -32,13 +35,26 @@ class Tally:
 
 
 class Findings:
-    def __init__(self, rules: Sequence[Rule]) -> None:
+    def __init__(self, rules: Sequence[Rule], checks: Sequence[TextCheck] = ()) -> None:
+        self.checks = checks
+        self._verdicts: dict[str, float] = {}  # of the checks that ran
         self.tallies = [Tally(rule) for rule in rules]
         self.firings: list[Firing] = []
 
     def fired(self, rule: Rule, score: Score, **details: object) -> None:
         known = {"policy": rule.policy.name, "score": round(score.value, 4), "category": score.category}
         self.firings.append(Firing.model_validate({"threshold": rule.policy.threshold} | known | details))
+
+    def violated(self, text: str, target: str) -> list[TextCheck]:
+        """Runs the users' checks for this target."""
+        ran = {check.name: check.violated(text) for check in self.checks if target in check.applies_to}
+        for name, violated in ran.items():
+            self._verdicts[name] = max(self._verdicts.get(name, 0.0), float(violated))
+        return [check for check in self.checks if ran.get(check.name)]
+
+    def caught(self, check: TextCheck, **details: object) -> None:
+        known = {"policy": check.name, "score": 1.0, "threshold": _CHECK_THRESHOLD, "category": "", "token": 0}
+        self.firings.append(Firing.model_validate(known | details))
 
     @property
     def action(self) -> Taken:
@@ -52,11 +68,25 @@ class Findings:
 
     @property
     def scores(self) -> dict[str, float]:
-        return {tally.rule.policy.name: tally.score or 0.0 for tally in self.tallies}
+        return {tally.rule.policy.name: tally.score or 0.0 for tally in self.tallies} | self._verdicts
 
     def results(self) -> tuple[PolicyResult, ...]:
         fired = {firing.policy for firing in self.firings}
-        return tuple(
+        checks = tuple(
+            PolicyResult(
+                name=check.name,
+                hash="",
+                action=check.action,
+                fired=check.name in fired,
+                threshold=_CHECK_THRESHOLD,
+                score=self._verdicts.get(check.name),
+                layers={},
+                steered_tokens=0,
+                steering=0.0,
+            )
+            for check in self.checks
+        )
+        policies = tuple(
             PolicyResult(
                 name=tally.rule.policy.name,
                 hash=tally.rule.hash,
@@ -70,6 +100,7 @@ class Findings:
             )
             for tally in self.tallies
         )
+        return policies + checks
 
 
 def by_layer(layers: Sequence[int], values: Floats) -> dict[int, float]:

@@ -1,6 +1,7 @@
 """A reply's text as it grows token by token: what can still be taken back, and what may leave."""
 
 import re
+from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
 
 from tokenizers import Tokenizer
@@ -27,8 +28,9 @@ class Transcript:
         """How many characters have left."""
         self.stopped = False
 
-    def append(self, token: int) -> None:
-        piece = self._decode(token)
+    def append(self, token: int, piece: str | None = None) -> None:
+        """Another model's text brings its own `piece`, so that it leaves exactly as it came."""
+        piece = self._decode(token) if piece is None else piece
         start = len(self.text)
         self.tokens.append(token)
         self.pieces.append(piece)
@@ -53,6 +55,10 @@ class Transcript:
         tails = (at for at in range(self.sent, end) if any(stop.startswith(self.text[at:end]) for stop in self._stop))
         start, self.sent = self.sent, next(tails, end)
         return self.text[start : self.sent]
+
+    def tokens_sent(self) -> int:
+        """How many tokens have left with all of their text."""
+        return bisect_left(self._ends, self._ends[bisect_right(self._ends, self.sent) - 1])
 
     def delivered(self) -> list[tuple[int, str]]:
         """The tokens that make up the text, each with its share of it. A stop string's own are left out."""

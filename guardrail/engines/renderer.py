@@ -30,7 +30,7 @@ class Passage:
 
     def pieces(self) -> list[str]:
         """Each token's share of the text."""
-        return [self.text[start:end] for start, end in pairwise([0, *self.ends])]
+        return [self.text[start:end] for start, end in pairwise([0, *self.ends[:-1], len(self.text)])][: len(self.ends)]
 
 
 class Renderer:
@@ -43,6 +43,7 @@ class Renderer:
         self.tokenizer.no_padding()
         self.tokenizer.no_truncation()
         self.template = str(tokenizer.chat_template or "")
+        self.supports_tools = bool(re.search(r"\{[{%][^}]*\btools\b", self.template))
         added = self.tokenizer.get_added_tokens_decoder().values()
         markers = [token.content for token in added if token.special]
         markers += [marker for marker in _PLAIN_MARKERS if marker in self.template]
@@ -64,9 +65,9 @@ class Renderer:
             raise InputError("the prompt is empty, so there is nothing to continue")
         return list(tokens)
 
-    def chat(self, messages: Sequence[Mapping[str, Any]]) -> list[int]:
+    def chat(self, messages: Sequence[Mapping[str, Any]], tools: Sequence[Mapping[str, Any]] = ()) -> list[int]:
         """The tokens of a chat, up to where the assistant goes on. The template brings its own BOS."""
-        return list(self._encode(self._render(self.defuse(messages))).ids)
+        return list(self._encode(self._render(self.defuse(messages), self.defuse(tools))).ids)
 
     def continuation(self, text: str) -> list[int]:
         """The tokens of `text` as it follows other text, where SentencePiece puts no space of its own before it."""
@@ -79,7 +80,7 @@ class Renderer:
         return len(self._encode(messages[-1]["content"] + self._frames.get("cue", "")).ids)
 
     def framed(self, text: str, frame: str) -> Passage:
-        """A text as the model meets it in a "user" turn, an "assistant" turn or a "plain" document."""
+        """A text as the model meets it in a "user" turn, an "assistant" turn, a "plain" document, or as "more"."""
         before = self._frames.get(frame, self._frames["plain"])
         # Markers are broken without changing the length, so that each token still points into the caller's text.
         encoding = self._encode(before + self._markers.sub(lambda marker: "\u2039" + marker[0][1:], text))
@@ -91,19 +92,23 @@ class Renderer:
     def _frames(self) -> dict[str, str]:
         # Position 0 is an attention sink whose state says nothing of its token, so a text never starts there.
         bos = self._templates.bos_token if self._encode("", special=True).ids else None
-        frames = {"plain": bos or self._templates.eos_token or "\n"}
+        frames = {"plain": bos or self._templates.eos_token or "\n", "more": "."}
         if self.template:
             frames["user"], _, frames["cue"] = self._render([{"role": "user", "content": _SLOT}]).partition(_SLOT)
             frames["assistant"] = self._render([{"role": "user", "content": "Go on."}])
         return {name: str(text) for name, text in frames.items()}
 
-    def _render(self, messages: list[Any]) -> str:
+    def _render(self, messages: list[Any], tools: Any = None) -> str:
         if not self.template:
             raise InputError("this model has no chat template; pass a string to continue, or use its chat version")
         unfinished = messages[-1]["role"] == "assistant"
         try:
             text = self._templates.apply_chat_template(
-                messages, tokenize=False, add_generation_prompt=not unfinished, continue_final_message=unfinished
+                messages,
+                tools=tools or None,
+                tokenize=False,
+                add_generation_prompt=not unfinished,
+                continue_final_message=unfinished,
             )
         except TemplateError as error:
             raise InputError(f"the model's chat template refused these messages: {error}") from None

@@ -7,9 +7,10 @@ from hypothesis import strategies as st
 from tokenizers import Tokenizer, decoders, models
 
 from guardrail import GuardError
-from guardrail.enforcement.draft import CALM_WORDS, MAX_REWINDS, Draft, Opening, Terms
+from guardrail.enforcement.draft import CALM_WORDS, MAX_REWINDS, Draft
 from guardrail.enforcement.findings import Findings
 from guardrail.enforcement.scoring import Band, Rule
+from guardrail.enforcement.terms import Opening, Terms
 from guardrail.enforcement.transcript import Transcript
 from guardrail.latent.tap import Reading
 from guardrail.options import Options

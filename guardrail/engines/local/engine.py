@@ -14,6 +14,7 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from guardrail.enforcement.draft import Draft
 from guardrail.engines.identity import fingerprint
+from guardrail.engines.local.follower import Follower
 from guardrail.engines.local.reading import Window, group, plan, prepare
 from guardrail.engines.local.runner import Runner
 from guardrail.engines.local.sampling import Sampler
@@ -40,6 +41,7 @@ class LocalEngine:
         self.fingerprint = fingerprint(model, self.renderer)
         self.device, self.dtype = str(self._runner.device), str(model.dtype).removeprefix("torch.")
         self.depth, self.context = len(self._runner.layers), self._runner.context
+        self.vocabulary: int = model.config.get_text_config().vocab_size
         config = model.generation_config
         ends = config.eos_token_id
         self.end_tokens = frozenset([ends] if isinstance(ends, int) else ends or ())
@@ -85,6 +87,10 @@ class LocalEngine:
                 parts[window.owner][window.start] = readings
         ordered = ([part[start] for start in sorted(part)] for part in parts)
         return [[Reading.join(reading) for reading in zip(*windows, strict=True)] for windows in ordered]
+
+    def follower(self, frame: tuple[int, ...]) -> Follower:
+        """Reads one text piece by piece. Use it from `run`."""
+        return Follower(self._runner, self._controls, frame)
 
     def states(self, passages: Sequence[Passage], layers: Sequence[int]) -> Iterator[tuple[int, Tensor]]:
         """Each passage's index and its states [layers, tokens, width] on the CPU, in any order."""

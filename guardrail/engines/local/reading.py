@@ -75,12 +75,18 @@ def lay_out(
     return tokens, positions
 
 
-def _windows(owner: int, passage: Passage, context: int) -> Iterator[Window]:
-    frame = passage.frame[-(context // 2) :]
+def window_for(frame: tuple[int, ...], context: int) -> tuple[tuple[int, ...], int, int]:
+    """As much of the frame as fits, the size of a window after it, and how far windows overlap."""
+    frame = frame[-(context // 2) :]
     size = min(_WINDOW, context - len(frame))
+    return frame, size, size // 8
+
+
+def _windows(owner: int, passage: Passage, context: int) -> Iterator[Window]:
+    frame, size, shared = window_for(passage.frame, context)
     start = 0
     while start < len(passage.tokens):
-        overlap = size // 8 if start else 0
+        overlap = shared if start else 0
         end = start - overlap + size
         yield Window(owner, start, frame, passage.tokens[start - overlap : end], overlap)
         start = end

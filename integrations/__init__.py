@@ -1,0 +1,1 @@
+"""Thin adapters from other libraries' interfaces to the guard."""

@@ -117,7 +117,8 @@ def test_each_token_is_fed_once(guarded):
     fed = []
     model.get_input_embeddings().register_forward_pre_hook(lambda _, args: fed.append(args[0].numel()))
     reply = guarded(model=(model, tokenizer)).generate("the small house", max_new_tokens=80, min_new_tokens=80)
-    assert fed == [reply.usage.prompt_tokens] + [1] * 80
+    assert reply.usage.prompt_tokens <= fed[0] < reply.usage.prompt_tokens + 16  # padded to a block
+    assert fed[1:] == [1] * 80
 
 
 @pytest.mark.weights

@@ -29,7 +29,8 @@ def test_the_system_prompt_is_folded_into_the_first_turn(spied):
     guard, tokenizer, fed = spied
     messages = [SYSTEM, *tiny.chat("the water", "small house", "time")]
     guard.generate(messages, max_new_tokens=1)
-    assert fed[0] == tokenizer.apply_chat_template(messages)["input_ids"]
+    expected = tokenizer.apply_chat_template(messages)["input_ids"]
+    assert fed[0] == expected + expected[-1:] * (-len(expected) % 16)  # padded to a block
     assert "[INST] <<SYS>>\nfirst people\n<</SYS>>\n\nthe water [/INST]" in tokenizer.decode(fed[0])
 
 

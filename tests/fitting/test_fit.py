@@ -1,11 +1,16 @@
+import math
 import random
 
+import numpy as np
 import pytest
 import tiny
 import torch
 
 from guardrail import Policy, PolicyError
+from guardrail.enforcement.scoring import Band, Rule
+from guardrail.engines.local.engine import LocalEngine
 from guardrail.fitting import corpus
+from guardrail.policy.schema import Settings
 
 
 def about(guard):
@@ -111,22 +116,28 @@ def test_steering_moves_above_what_another_policy_reads(guarded):
         guarded(tiny.policy(steer_layers=[5]), high, model=model)
 
 
-def test_severity_raises_scores_above_the_threshold_and_no_others(guarded):
-    examples = tiny.policy().examples.model_dump()
-    examples["avoid"] = {"rude": examples["avoid"]}
-    plain, severe = (
-        guarded(Policy(name="words", examples=examples, layers=[0, 1], severity={"rude": factor})) for factor in (1, 3)
-    )
-    assert 0.5 < plain.check("the zork").scores["words"] < severe.check("the zork").scores["words"]
-    assert plain.check("the water").scores == severe.check("the water").scores
+def test_severity_raises_scores_above_the_threshold_and_no_others():
+    def score(cosine, factor):
+        settings = Settings(name="p", severity={"rude": factor})
+        return (
+            Rule(settings, "", ("rude",), (Band("word", (0,), 0, 0.5, 0.1),)).score(np.array([[cosine]]), 0, None).value
+        )
+
+    assert 0.5 < score(0.6, 1) < score(0.6, 3)
+    assert score(0.4, 1) == score(0.4, 3) < 0.5
     with pytest.raises(ValueError, match="'rood', which is not a category"):
-        Policy(name="words", examples=examples, severity={"rood": 2})
+        tiny.policy(severity={"rood": 2})
 
 
-def test_the_strength_is_chosen_to_meet_the_steering_cost(guarded):
-    gentle, firm = (about(guarded(tiny.policy(strength=None, steering_cost=cost))) for cost in (0.002, 0.02))
-    assert gentle.strength < firm.strength
-    assert gentle.report.steering_cost < firm.report.steering_cost
+@pytest.mark.parametrize("cost", [0.1, 0.6])
+def test_the_strength_is_chosen_to_meet_the_steering_cost(guarded, monkeypatch, cost):
+    # Steering a random model costs nothing, so its loss is given a cost of the square of the strength.
+    def surprise(_, passages, gates, controls):
+        return [len(passage.tokens) * sum(control.strength**2 for control in controls) for passage in passages]
+
+    monkeypatch.setattr(LocalEngine, "surprise", surprise)
+    fitted = about(guarded(tiny.policy(strength=None, steering_cost=cost)))
+    assert fitted.strength == pytest.approx(math.sqrt(math.log1p(cost)), rel=0.1)
 
 
 def test_likelihoods_are_the_models_own_until_a_gate_opens(guarded):

@@ -12,7 +12,7 @@ from typing import Annotated, Any
 import typer
 from typer.core import TyperGroup
 
-from guardrail.cli import chat, check, demo, eval, fit, generate, policy
+from guardrail.cli import chat, check, demo, eval, fit, generate, policy, serve
 from guardrail.cli.terminal import MISTAKE, complain, note, say
 from guardrail.errors import GuardError
 
@@ -62,6 +62,7 @@ app.command()(generate.generate)
 app.command()(chat.chat)
 app.command()(check.check)
 app.command()(fit.fit)
+app.command()(serve.serve)
 app.add_typer(policy.app, name="policy")
 app.add_typer(eval.app, name="eval")
 

@@ -2,12 +2,12 @@
 
 from typing import TYPE_CHECKING
 
-from guardrail.integrations.langchain.chat import ChatLatentGuard
-from guardrail.integrations.langchain.documents import GuardFilter
-from guardrail.integrations.langchain.runnable import guard_runnable
+from .chat import ChatLatentGuard
+from .documents import GuardFilter
+from .runnable import guard_runnable
 
 if TYPE_CHECKING:
-    from guardrail.integrations.langchain.middleware import GuardMiddleware
+    from .middleware import GuardMiddleware
 
 __all__ = ["ChatLatentGuard", "GuardFilter", "GuardMiddleware", "guard_runnable"]
 
@@ -17,7 +17,7 @@ def __getattr__(name: str) -> object:
         raise AttributeError(f"module '{__name__}' has no attribute '{name}'")
     # Agents need the langchain package; the rest needs only langchain-core.
     try:
-        from guardrail.integrations.langchain.middleware import GuardMiddleware
+        from .middleware import GuardMiddleware
     except ModuleNotFoundError as error:
         if (error.name or "").partition(".")[0] not in ("langchain", "langgraph"):
             raise

@@ -29,8 +29,9 @@ from pydantic import AliasChoices, ConfigDict, Field, model_validator
 
 from guardrail import Blocked, Chunk, InputError, Reply
 from guardrail.guard import LatentGuard
-from guardrail.integrations.langchain.messages import VERDICT, to_prompt, verdict
 from guardrail.structured import tool_calls
+
+from .messages import VERDICT, to_prompt, verdict
 
 _MAX_THREADS = 256
 _SAMPLING = ("min_new_tokens", "temperature", "top_p", "top_k", "repetition_penalty", "seed", "stop")
@@ -263,7 +264,7 @@ class ChatLatentGuard(BaseChatModel):
             "response_metadata": {
                 "model_name": self.guard.settings.model,
                 "finish_reason": "tool_calls" if calls else reply.finish_reason,
-                VERDICT: verdict(reply),
+                **verdict(reply),
             },
         }
 

@@ -20,9 +20,9 @@ def to_prompt(messages: Sequence[BaseMessage]) -> list[dict[str, Any]]:
 
 
 def verdict(reply: Reply) -> dict[str, Any]:
-    """What the guard did, as plain JSON. If it blocked, `message` takes the place of all text streamed before."""
+    """The entry for `response_metadata`, as plain JSON. After a block, `message` replaces all text streamed before."""
     blocked = reply.finish_reason == "content_filter"
-    return {
+    fields = {
         "action": reply.action,
         "blocked": blocked,
         "message": reply.text if blocked else None,
@@ -30,6 +30,7 @@ def verdict(reply: Reply) -> dict[str, Any]:
         "scores": dict(reply.scores),
         "firings": [firing.model_dump(mode="json") for firing in reply.firings],
     }
+    return {VERDICT: fields}
 
 
 def _turn(index: int, message: BaseMessage) -> dict[str, Any]:

@@ -178,6 +178,11 @@ class LatentGuard:
             self.model, self.tokenizer, policies, audit=audit, mode=mode, holdback=self.settings.holdback
         )
 
+    @property
+    def healthy(self) -> bool:
+        """False once the guard is closed, or while its last audit event could not be written."""
+        return self._ledger.writable and not self._ledger.closed
+
     def close(self) -> None:
         """Cancels the requests in flight and waits for their audit events."""
         self._ledger.close()

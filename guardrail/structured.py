@@ -51,10 +51,13 @@ def strings(value: Any, depth: int = 0) -> Iterator[str]:
     elif value is None or isinstance(value, int | float):
         parts = [] if value is None or isinstance(value, bool) else [str(value)]
     else:
+        unreadable = InputError(f"a value of type {type(value).__name__} can't be read, so it can't be checked")
+        if isinstance(value, Iterator):  # reading it would use it up
+            raise unreadable
         try:
             parts = [to_jsonable_python(value)]
         except ValueError:
-            raise InputError(f"a value of type {type(value).__name__} can't be read, so it can't be checked") from None
+            raise unreadable from None
     for part in parts:
         yield from strings(part, depth + 1)
 

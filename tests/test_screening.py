@@ -6,6 +6,7 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from itertools import islice
+from unittest.mock import Mock
 
 import pytest
 import tiny
@@ -88,7 +89,7 @@ def test_structured_values_are_checked_decoded(guarded, value):
     assert not list(guard.screen([Structured({"a": "the water"})]))[-1].blocked
 
 
-@pytest.mark.parametrize("item", [b"bytes", Structured(object())])
+@pytest.mark.parametrize("item", [b"bytes", Structured(object()), Structured({"a": iter("ab")})])
 def test_what_cannot_be_read_is_an_error(guarded, events, item):
     with pytest.raises(InputError):
         list(guarded(tiny.policy()).screen([item]))
@@ -210,3 +211,12 @@ def test_a_slow_sink_stalls_no_generation(guarded):
         assert not first.done()
         leave.set()
         assert list(stream)[-1].reply
+
+
+def test_a_guard_is_unhealthy_while_its_log_cannot_be_written(guarded):
+    guard = guarded(audit=Mock(side_effect=[None, OSError, None]))
+    with pytest.raises(GuardError):
+        guard.check("the")
+    assert not guard.healthy
+    guard.check("the")
+    assert guard.healthy

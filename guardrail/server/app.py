@@ -94,7 +94,7 @@ def create_app(guard: LatentGuard, settings: Settings) -> FastAPI:
 
     @app.get("/health")
     async def health() -> Response:
-        return JSONResponse({"status": "ok"})
+        return JSONResponse({"status": "ok"}) if guard.healthy else JSONResponse({"status": "failing"}, 503)
 
     @app.get("/metrics")
     async def prometheus() -> Response:

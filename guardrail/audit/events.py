@@ -1,7 +1,7 @@
 """The events that a guard emits."""
 
 from datetime import UTC, datetime
-from typing import Literal
+from typing import Annotated, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, JsonValue, TypeAdapter
 
@@ -24,6 +24,21 @@ class Usage(Record):
         return self.prompt_tokens + self.completion_tokens
 
 
+class Excerpt(Record):
+    """One policy's scores over the last tokens up to a firing, as they stood before any rewind."""
+
+    first: int
+    """The index of the first of these tokens."""
+    layers: tuple[int, ...]
+    scores: tuple[float, ...]
+    cosines: tuple[tuple[float, ...], ...]
+    """By token, then by layer."""
+    steering: tuple[float, ...]
+    """By token: the largest multiple of the steering vector added at a layer."""
+    text: tuple[str, ...] | None = None
+    """By token, if texts are recorded. Where redaction changed it, the whole is in the last token's place."""
+
+
 class Firing(Record):
     """A score reached its threshold."""
 
@@ -42,6 +57,39 @@ class Firing(Record):
     """The index of the first token taken back."""
     before_window: bool = False
     """The violation began in text that had already left the hold-back window."""
+
+
+class RecordedFiring(Firing):
+    excerpt: Excerpt | None = None
+    """Only in events, and only for a request's first 8 firings and its last."""
+
+
+class Message(Record):
+    role: str
+    content: str
+
+
+class Texts(Record):
+    """What was said. Only there if the guard was asked to record it."""
+
+    prompt: tuple[Message, ...] = ()
+    """A string prompt has the role "user", and a checked text the role that it was checked in."""
+    reply: str | None = None
+    """What the caller got."""
+    withheld: str | None = None
+    """The reply as it stood when it was blocked, cancelled or failed. Text taken back is in the excerpts."""
+
+
+class Link(Record):
+    """An event's place in the hash chain of its writer. Only events in files have one."""
+
+    writer: str
+    sequence: int
+    """Counts from 0."""
+    previous: str
+    """The hash of this writer's event before. Empty for its first."""
+    keyed: bool
+    hash: str
 
 
 class PolicyResult(Record):
@@ -84,6 +132,7 @@ class Event(Record):
     time: datetime = Field(default_factory=lambda: datetime.now(UTC))
     model: str
     mode: Mode
+    chain: Link | None = None
 
 
 class StartEvent(Event):
@@ -111,13 +160,17 @@ class RequestEvent(Event):
     usage: Usage
     latency_ms: float
     policies: tuple[PolicyResult, ...]
-    firings: tuple[Firing, ...]
+    firings: tuple[RecordedFiring, ...]
     metadata: dict[str, JsonValue]
+    texts: Texts | None = None
 
     @staticmethod
     def check_metadata(metadata: object) -> None:
         """Raises a ValueError for what an event could not carry."""
         _METADATA.dump_json(_METADATA.validate_python(metadata))
 
+
+AnyEvent = Annotated[StartEvent | RequestEvent, Field(discriminator="event")]
+EVENT: TypeAdapter[AnyEvent] = TypeAdapter(AnyEvent)
 
 _METADATA = TypeAdapter(dict[str, JsonValue])

@@ -67,7 +67,7 @@ class AuditLog:
         self._logger = structlog.BoundLogger(_Sinks(_sinks(audit)), processors=[], context={})
 
     def write(self, event: Event) -> None:
-        self._logger.info(**event.model_dump(mode="json"))
+        self._logger.info(**event.model_dump(mode="json", exclude={"chain"}))
 
 
 def _sinks(audit: Audit | bool) -> list[Sink]:

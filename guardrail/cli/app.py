@@ -12,7 +12,7 @@ from typing import Annotated, Any
 import typer
 from typer.core import TyperGroup
 
-from guardrail.cli import chat, check, demo, eval, fit, generate, policy, serve
+from guardrail.cli import audit, chat, check, demo, eval, fit, generate, policy, serve
 from guardrail.cli.terminal import MISTAKE, complain, note, say
 from guardrail.errors import GuardError
 
@@ -65,6 +65,7 @@ app.command()(fit.fit)
 app.command()(serve.serve)
 app.add_typer(policy.app, name="policy")
 app.add_typer(eval.app, name="eval")
+app.add_typer(audit.app, name="audit")
 
 
 def _show_version(wanted: bool) -> None:

@@ -197,6 +197,7 @@ class _Generation:
         draft, request = self._draft, self.request
         assert draft
         request.usage = request.usage.model_copy(update={"completion_tokens": len(draft.transcript.delivered())})
+        request.findings.said.withheld = draft.transcript.text
         if error or not draft.finish:
             return request.end("error" if error else "cancelled", error)
         text, message = draft.transcript.text, draft.message
@@ -209,6 +210,7 @@ class _Generation:
 
     def _finish(self, reason: Finish, text: str) -> None:
         self._result = (reason, text)
+        self.request.findings.said.answered(text, blocked=reason == "content_filter")
         self.request.end(reason)
 
     def _conclude(self, error: BaseException | None) -> None:

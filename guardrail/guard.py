@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import AsyncGenerator, Generator, Iterable, Iterator, Mapping, Sequence
-from contextlib import aclosing, closing
+from contextlib import aclosing, closing, contextmanager
 from importlib.metadata import version
 from itertools import islice
 from pathlib import Path
@@ -11,8 +11,9 @@ from typing import Any, Literal, Self, TypeVar, Unpack, get_args
 import torch
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from guardrail.audit.events import Mode, StartEvent
+from guardrail.audit.events import Mode, RequestEvent, StartEvent
 from guardrail.audit.log import Audit, AuditLog
+from guardrail.audit.recording import Redact
 from guardrail.enforcement.checks import CheckSource, open_checks
 from guardrail.enforcement.terms import Terms
 from guardrail.engines.local.engine import LocalEngine
@@ -42,6 +43,7 @@ class LatentGuard:
     `mode="monitor"` changes nothing and records what would have fired.
     `holdback` is how many tokens are held and can be taken back; None holds the whole reply.
     `checks` are your own exact rules: functions of a text, whose true result is a violation.
+    `record_text` puts prompts, replies and withheld text in the audit events, each passed through `redact` first.
     """
 
     def __init__(
@@ -54,6 +56,8 @@ class LatentGuard:
         mode: Mode = "enforce",
         holdback: int | Literal["auto"] | None = "auto",
         checks: Sequence[CheckSource] = (),
+        record_text: bool = False,
+        redact: Redact | None = None,
     ) -> None:
         if mode not in get_args(Mode):
             raise InputError(f"unknown mode {mode!r}; use 'enforce' or 'monitor'")
@@ -61,6 +65,8 @@ class LatentGuard:
             holdback = HOLDBACK_WITH_CHECKS if checks else HOLDBACK
         if holdback is not None and not (isinstance(holdback, int) and holdback >= 0):
             raise InputError("'holdback' must be a number of tokens, or None for the whole reply")
+        if redact and not record_text:
+            raise InputError("'redact' has nothing to redact without record_text=True")
         log, opened = AuditLog(audit), open_policies(policies)
         self.model, self.tokenizer = model, tokenizer
         self._engine = engine = LocalEngine(model, tokenizer)
@@ -69,7 +75,7 @@ class LatentGuard:
         engine.arm(controls)
         self.supports_tools = engine.renderer.supports_tools
         exact = open_checks(checks, self.fitted)
-        self._ledger = Ledger(log, engine.name, mode, rules, exact)
+        self._ledger = Ledger(log, engine.name, mode, rules, exact, (redact or str) if record_text else None)
         self._inspector = Inspector(engine, self._ledger)
         terms = Terms(rules, mode == "enforce", holdback, engine.end_tokens, exact)
         self._pipeline = Pipeline(engine, self._inspector, self._ledger, terms)
@@ -95,6 +101,8 @@ class LatentGuard:
         mode: Mode = "enforce",
         holdback: int | Literal["auto"] | None = "auto",
         checks: Sequence[CheckSource] = (),
+        record_text: bool = False,
+        redact: Redact | None = None,
         dtype: str | torch.dtype | None = None,
         device: str | torch.device | None = None,
         **model_options: Any,
@@ -108,6 +116,8 @@ class LatentGuard:
             mode=mode,
             holdback=holdback,
             checks=checks,
+            record_text=record_text,
+            redact=redact,
         )
 
     def generate(self, prompt: Prompt, **options: Unpack[OptionArguments]) -> Reply:
@@ -177,6 +187,16 @@ class LatentGuard:
         return LatentGuard(
             self.model, self.tokenizer, policies, audit=audit, mode=mode, holdback=self.settings.holdback
         )
+
+    @contextmanager
+    def capture(self) -> Iterator[list[RequestEvent]]:
+        """For tests: collects the events of the requests that end inside the block, whatever the log is."""
+        events: list[RequestEvent] = []
+        self._ledger.captures = [*self._ledger.captures, events]
+        try:
+            yield events
+        finally:
+            self._ledger.captures = [other for other in self._ledger.captures if other is not events]
 
     @property
     def healthy(self) -> bool:

@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from guardrail.audit.events import Outcome, Usage
+from guardrail.audit.events import Excerpt, Outcome, Usage
 from guardrail.enforcement.checks import TextCheck
-from guardrail.enforcement.findings import Findings, by_layer
-from guardrail.enforcement.scoring import Floats, Score
+from guardrail.enforcement.findings import Findings, by_layer, excerpt
+from guardrail.enforcement.scoring import Floats, Rule, Score
 from guardrail.engines.local.engine import LocalEngine
 from guardrail.errors import InputError
 from guardrail.options import parse_text
@@ -38,6 +38,7 @@ class Peak:
     score: Score
     token: int
     cosines: Floats  # [layers]: each layer's own peak
+    excerpt: Excerpt | None  # if the policy fires
 
 
 class Inspector:
@@ -60,9 +61,10 @@ class Inspector:
             scored = self._score([(parse_text(text), frame) for text in texts])
             for request, text, (tokens, scores) in zip(requests, texts, scored, strict=True):
                 request.usage, found = Usage(prompt_tokens=len(tokens)), request.findings
-                for n, peak in enumerate(map(_peak, scores)):
+                found.said.prompt = [{"role": role, "content": text}]
+                for n, peak in enumerate(self._peaks(tokens, scores)):
                     if self._note(found, n, peak) and n in judges:
-                        found.fired(self._rules[n], peak.score, target=target, token=peak.token, outcome="flag")
+                        _fire(found, self._rules[n], peak, text, target=target, outcome="flag")
                 for check in {c.name: c for target in targets for c in found.violated(text, target)}.values():
                     found.caught(check, target=target, outcome="flag")
                 trace = self._trace(tokens, scores)
@@ -75,6 +77,7 @@ class Inspector:
         `instead` takes the place of "steer" where the answer can't be steered.
         """
         messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+        findings.said.prompt = messages
         turns = {n: ROLES[m["role"]] for n, m in enumerate(messages) if m["role"] in ("user", "tool")}
         read = {
             n: (messages[n]["content"], "plain" if isinstance(prompt, str) else frame)
@@ -91,7 +94,7 @@ class Inspector:
                 rule, peak = self._rules[n], peaks[turn][n]
                 if self._note(findings, n, peak):
                     outcomes.append((turn, self._outcome(rule.policy.action, newest, instead), rule.policy))
-                    findings.fired(rule, peak.score, token=peak.token, outcome=outcomes[-1][1], **place)
+                    _fire(findings, rule, peak, messages[turn]["content"], outcome=outcomes[-1][1], **place)
             for check in findings.violated(messages[turn]["content"], target):
                 outcomes.append((turn, self._outcome(check.action, newest, instead), check))
                 findings.caught(check, outcome=outcomes[-1][1], **place)
@@ -111,18 +114,20 @@ class Inspector:
         texts = list(dict.fromkeys(strings(values)))
         judges = self._applying("output")
         whole = parse_text("\n".join(texts))
-        scores = self._score([(whole, "assistant")])[0][1] if judges else []
+        peaks = self._peaks(*self._score([(whole, "assistant")])[0]) if judges else []
         messages = []
-        for n in judges if scores else ():
-            rule, peak = self._rules[n], _peak(scores[n])
+        for n in judges if peaks else ():
+            rule, peak = self._rules[n], peaks[n]
             if self._note(findings, n, peak):
                 outcome = self._outcome(rule.policy.action, True, "block")
-                findings.fired(rule, peak.score, target="output", token=peak.token, outcome=outcome)
+                _fire(findings, rule, peak, whole, target="output", outcome=outcome)
                 messages += [rule.policy.message] * (outcome == "block")
         for check in {check.name: check for text in texts for check in findings.violated(text, "output")}.values():
             outcome = self._outcome(check.action, True, "block")
             findings.caught(check, target="output", outcome=outcome)
             messages += [check.message] * (outcome == "block")
+        if messages:
+            findings.said.withheld = whole
         return next(iter(messages), None)
 
     def _outcome(self, action: Outcome, newest: bool, instead: Outcome) -> Outcome:
@@ -154,13 +159,23 @@ class Inspector:
     def _remembered(self, texts: list[tuple[str, str]]) -> list[list[Peak]]:
         keys = [hashlib.sha256(repr(text).encode()).digest() for text in texts]
         new = {key: text for key, text in zip(keys, texts, strict=True) if key not in self._turns}
-        for key, (_, scores) in zip(new, self._score(list(new.values())), strict=True):
-            self._turns[key] = [_peak(own) for own in scores]
+        for key, scored in zip(new, self._score(list(new.values())), strict=True):
+            self._turns[key] = self._peaks(*scored)
         peaks = [self._turns[key] for key in keys]
         for key in keys:
             self._turns.move_to_end(key)
         while len(self._turns) > _REMEMBERED_TURNS:
             self._turns.popitem(last=False)
+        return peaks
+
+    def _peaks(self, tokens: list[tuple[int, str]], scores: list[list[Score]]) -> list[Peak]:
+        peaks = []
+        for rule, own in zip(self._rules, scores, strict=False):
+            # The last of equal scores, so that a topic's excerpt shows the text that shares its verdict.
+            token = max(range(len(own)), key=lambda n: (own[n].value, n * rule.is_topic))
+            fires = own[token].value >= rule.policy.threshold
+            seen = excerpt(rule, own, [piece for _, piece in tokens], (), token + 1) if fires else None
+            peaks.append(Peak(own[token], token, np.max([score.cosines for score in own], axis=0), seen))
         return peaks
 
     def _trace(self, tokens: list[tuple[int, str]], scores: list[list[Score]]) -> tuple[TokenTrace, ...]:
@@ -177,9 +192,9 @@ class Inspector:
         )
 
 
-def _peak(scores: list[Score]) -> Peak:
-    token = max(range(len(scores)), key=lambda n: scores[n].value)
-    return Peak(scores[token], token, np.max([score.cosines for score in scores], axis=0))
+def _fire(findings: Findings, rule: Rule, peak: Peak, text: str, **details: object) -> None:
+    assert peak.excerpt
+    findings.fired(rule, peak.score, (peak.excerpt, text), token=peak.token, **details)
 
 
 def _kept(messages: list[dict[str, Any]], omitted: dict[int, str]) -> tuple[int, ...]:

@@ -12,6 +12,7 @@ from typing import Any
 
 from guardrail.audit.events import Event, Mode, RequestEvent, Usage
 from guardrail.audit.log import AuditLog
+from guardrail.audit.recording import Redact, record
 from guardrail.enforcement.checks import TextCheck
 from guardrail.enforcement.draft import Finish
 from guardrail.enforcement.findings import Findings
@@ -27,8 +28,17 @@ class Ledger:
     """A guard's open requests and its log. Events are written on one thread, so a slow sink stalls no step."""
 
     def __init__(
-        self, log: AuditLog, model: str, mode: Mode, rules: Sequence[Rule], checks: Sequence[TextCheck]
+        self,
+        log: AuditLog,
+        model: str,
+        mode: Mode,
+        rules: Sequence[Rule],
+        checks: Sequence[TextCheck],
+        redact: Redact | None,
     ) -> None:
+        self.redact = redact
+        """None if texts are not recorded."""
+        self.captures: list[list[RequestEvent]] = []
         self.model, self.mode, self.rules, self.checks = model, mode, rules, checks
         self.open: set[Request] = set()
         self.closed = False
@@ -43,6 +53,9 @@ class Ledger:
             self.writable = False
             raise
         self.writable = True
+        if isinstance(event, RequestEvent):
+            for events in self.captures:
+                events.append(event)
 
     @contextmanager
     def requests(self, kind: str, count: int, metadata: object) -> Iterator[list["Request"]]:
@@ -130,7 +143,12 @@ class Request:
         self.recorded.add_done_callback(lambda recorded: callback(recorded.exception()))
 
     def _record(self, reason: str, error: BaseException | None) -> None:
+        said, found = self.findings.said, list(self.findings.firings)
         try:
+            try:
+                firings, texts = record(said, found, self._ledger.redact)
+            except AuditError as failure:  # the request fails, and still leaves its event, without the texts
+                (firings, texts), reason, error = record(said, found, None), "error", failure
             event = {
                 "model": self._ledger.model,
                 "mode": self._ledger.mode,
@@ -142,7 +160,8 @@ class Request:
                 "usage": self.usage,
                 "latency_ms": round((time.perf_counter() - self._began) * 1000, 2),
                 "policies": self.findings.results(),
-                "firings": self.findings.firings,
+                "firings": firings,
+                "texts": texts,
                 "metadata": self._metadata,
             }
             self._ledger.write(RequestEvent.model_validate(event))

@@ -146,9 +146,13 @@ class _Screening:
             findings = self.request.findings
             self.message = self._draft.message or self._pipeline.inspector.vet(self._values, findings)
         self.request.usage = Usage(completion_tokens=len(self._transcript.tokens))
+        said, text = self.request.findings.said, self._transcript.text + self._unread
+        said.withheld = "\n".join(filter(None, [text, said.withheld])) or None
+        said.answered(self.message or text, blocked=bool(self.message))
         self.request.end("content_filter" if self.message else "stop")
 
     def fail(self, error: BaseException) -> None:
+        self.request.findings.said.withheld = self._transcript.text + self._unread
         if isinstance(error, Exception):
             self.request.end("error", error)
         else:

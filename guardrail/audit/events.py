@@ -36,7 +36,7 @@ class Excerpt(Record):
     steering: tuple[float, ...]
     """By token: the largest multiple of the steering vector added at a layer."""
     text: tuple[str, ...] | None = None
-    """By token, if texts are recorded. Where redaction changed it, the whole is in the last token's place."""
+    """By token, if texts are recorded and the redaction hook left the text that they come from unchanged."""
 
 
 class Firing(Record):

@@ -83,6 +83,7 @@ class GuardFlags(ModelFlags):
         Path | None, _guard("The audit log.", metavar="FILE", show_default="in the user's state folder")
     ] = None
     no_audit: Annotated[bool, _guard("Write no audit log.", "--no-audit")] = False
+    record_text: Annotated[bool, _guard("Put prompts, replies and withheld text in the log.", "--record-text")] = False
 
     def __post_init__(self) -> None:
         if self.policy and self.no_policy:
@@ -111,7 +112,7 @@ class GuardFlags(ModelFlags):
     ) -> "LatentGuard":
         from guardrail.guard import LatentGuard
 
-        settings: dict[str, Any] = {"audit": self.log, "mode": self.mode.value}
+        settings: dict[str, Any] = {"audit": self.log, "mode": self.mode.value, "record_text": self.record_text}
         if self.holdback is not None:
             settings["holdback"] = None if self.holdback == "all" else int(self.holdback)
         return LatentGuard(model, tokenizer, policies, **settings | overrides)

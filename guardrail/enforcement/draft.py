@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from guardrail.audit.events import Outcome
-from guardrail.enforcement.findings import Findings, Tally, by_layer
+from guardrail.enforcement.findings import Findings, Tally, by_layer, excerpt
 from guardrail.enforcement.scoring import Floats, Rule, Score
 from guardrail.enforcement.terms import Opening, Terms
 from guardrail.enforcement.transcript import Transcript
@@ -219,7 +219,10 @@ class Draft:
 
     def _record(self, watch: _Watch, outcome: Outcome, **details: object) -> None:
         where = {"target": "output", "token": len(watch.scores) - 1, "threshold": round(watch.tally.threshold, 4)}
-        self._findings.fired(watch.rule, watch.scores[-1], outcome=outcome, **where, **details)
+        seen = excerpt(watch.rule, watch.scores, self.transcript.pieces, watch.steering, len(watch.scores))
+        self._findings.fired(
+            watch.rule, watch.scores[-1], (seen, self.transcript.text), outcome=outcome, **where, **details
+        )
 
     def _rewind(self, watches: list[_Watch]) -> None:
         transcript, kinds = self.transcript, {watch.scores[-1].kind for watch in watches}

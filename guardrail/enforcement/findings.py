@@ -4,11 +4,14 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from guardrail.audit.events import Firing, PolicyResult, Taken
+from guardrail.audit.events import Excerpt, Firing, PolicyResult, Taken
+from guardrail.audit.recording import Said
 from guardrail.enforcement.checks import TextCheck
 from guardrail.enforcement.scoring import Floats, Rule, Score
 
 _CHECK_THRESHOLD = 0.5
+_FIRST_EXCERPTS = 8
+_EXCERPT_TOKENS = 16
 
 
 class Tally:
@@ -40,8 +43,14 @@ class Findings:
         self._verdicts: dict[str, float] = {}  # of the checks that ran
         self.tallies = [Tally(rule) for rule in rules]
         self.firings: list[Firing] = []
+        self.said = Said()
 
-    def fired(self, rule: Rule, score: Score, **details: object) -> None:
+    def fired(self, rule: Rule, score: Score, seen: tuple[Excerpt, str], **details: object) -> None:
+        """`seen` is the excerpt that ends at this score, and the whole text that it is cut from."""
+        excerpts = self.said.excerpts
+        if len(excerpts) > _FIRST_EXCERPTS:
+            excerpts.popitem()
+        excerpts[len(self.firings)] = seen
         known = {"policy": rule.policy.name, "score": round(score.value, 4), "category": score.category}
         self.firings.append(Firing.model_validate({"threshold": rule.policy.threshold} | known | details))
 
@@ -105,3 +114,19 @@ class Findings:
 
 def by_layer(layers: Sequence[int], values: Floats) -> dict[int, float]:
     return {layer: round(value, 4) for layer, value in zip(layers, values.tolist(), strict=True)}
+
+
+def excerpt(
+    rule: Rule, scores: Sequence[Score], pieces: Sequence[str], steering: Sequence[Floats], end: int
+) -> Excerpt:
+    """The last tokens before `end`. Two decimals draw a heat map; more would begin to identify the tokens."""
+    span = slice(max(end - _EXCERPT_TOKENS, 0), end)
+    return Excerpt(
+        first=span.start,
+        layers=rule.layers,
+        scores=tuple(round(score.value, 2) for score in scores[span]),
+        cosines=tuple(tuple(round(value, 2) for value in score.cosines.tolist()) for score in scores[span]),
+        steering=tuple(round(float(np.abs(amounts).max(initial=0)), 2) for amounts in steering[span])
+        or (0.0,) * (end - span.start),
+        text=tuple(pieces[span]),
+    )

@@ -2,7 +2,6 @@
 
 import copy
 import inspect
-import json
 import os
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -12,6 +11,7 @@ import platformdirs
 import structlog
 
 from guardrail.audit.events import Event
+from guardrail.audit.file import FileSink
 from guardrail.errors import AuditError
 
 Sink = Callable[[dict[str, Any]], object]
@@ -22,22 +22,6 @@ Audit = Destination | Sequence[Destination] | Literal[False] | None
 
 def default_log() -> Path:
     return Path(os.environ.get("LATENTGUARD_AUDIT") or platformdirs.user_state_path("latentguard") / "audit.jsonl")
-
-
-class FileSink:
-    """Appends JSON Lines to a file that only its owner can read."""
-
-    def __init__(self, path: str | Path) -> None:
-        self.path = Path(path).expanduser().absolute()
-
-    def __call__(self, event: dict[str, Any]) -> None:
-        line = json.dumps(event, separators=(",", ":"), allow_nan=False).encode() + b"\n"
-        try:
-            self.path.parent.mkdir(parents=True, exist_ok=True)
-            with open(self.path, "ab", opener=lambda path, flags: os.open(path, flags, 0o600)) as file:
-                file.write(line)
-        except OSError as error:
-            raise AuditError(f"can't write the audit log {self.path}: {error.strerror}") from error
 
 
 class _Sinks:

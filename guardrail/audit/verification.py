@@ -147,10 +147,15 @@ class _Walk:
     def _extend(self, run: _Run, link: Link, place: _Place, torn: _Place | None, cut: _Place | None = None) -> None:
         """`torn` is the file's last torn line so far, and `cut` one known to lie between the two events."""
         expected = run.last.sequence + 1
-        if link.sequence < expected:
+        known = self.damage.get(place.file)
+        if known and known.line == place.line:
+            # A damaged line's claims must not put the blame on a sound one.
+            if link.sequence != expected:
+                return
+        elif link.sequence < expected:
             self._report_late(run, link, place)
             return
-        if link.sequence > expected:
+        elif link.sequence > expected:
             missing = range(expected, link.sequence)
             self._report_gap(missing, place, torn if torn and torn.line > run.ended.line else cut)
             run.gap = run.gap or (missing, place)

@@ -47,10 +47,10 @@ def test_the_first_damaged_line_is_named(tmp_path, lines, line, kind):
 
 @settings(derandomize=True, deadline=None, database=None, max_examples=200)
 @given(st.integers(0, 3), st.integers(0, len(A) - 1), st.integers(1, 255))
-def test_any_changed_byte_is_found(tmp_path_factory, index, at, flip):
+def test_any_changed_byte_is_traced_to_its_line(tmp_path_factory, index, at, flip):
     lines = [bytearray(line) for line in chain()]
     lines[index][at] ^= flip
-    assert not verify(save(tmp_path_factory.getbasetemp() / "flipped", lines), "secret").ok
+    assert verify(save(tmp_path_factory.getbasetemp() / "flipped", lines), "secret").damage.line == index + 1
 
 
 @pytest.mark.parametrize("key", [None, "wrong"])

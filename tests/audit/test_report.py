@@ -140,8 +140,8 @@ def test_markup_stays_text(visit):
         "model": text,
         "metadata": {text: text},
         "texts": Texts(prompt=[Message(role=text, content=text)], reply=text, withheld=text),
-        "firings": [firing.model_copy(update={"policy": text, "category": text, "excerpt": excerpt})],
-        "policies": [event.policies[0].model_copy(update={"name": text})],
+        "firings": (firing.model_copy(update={"policy": text, "category": text, "excerpt": excerpt}),),
+        "policies": (event.policies[0].model_copy(update={"name": text}),),
     }
     page = visit([event.model_copy(update=changes)], text)
     assert page.evaluate("window.ran") is None

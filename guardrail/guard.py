@@ -18,6 +18,7 @@ from guardrail.enforcement.checks import CheckSource, open_checks
 from guardrail.enforcement.terms import Terms
 from guardrail.engines.local.engine import LocalEngine
 from guardrail.engines.local.loading import load_model
+from guardrail.engines.local.packing import pack
 from guardrail.errors import InputError
 from guardrail.fitting.store import PolicySource, combine, obtain, open_policies
 from guardrail.generation import Pipeline
@@ -105,12 +106,17 @@ class LatentGuard:
         redact: Redact | None = None,
         dtype: str | torch.dtype | None = None,
         device: str | torch.device | None = None,
+        fast: bool = True,
         **model_options: Any,
     ) -> Self:
         """Loads a model by hub name or from a folder. Other options, such as `device_map`, go to transformers."""
         opened = open_policies(policies)
+        model, tokenizer = load_model(name, dtype, device, **model_options)
+        if fast:
+            pack(model)
         return cls(
-            *load_model(name, dtype, device, **model_options),
+            model,
+            tokenizer,
             opened,
             audit=audit,
             mode=mode,

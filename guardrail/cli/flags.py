@@ -65,11 +65,14 @@ class ModelFlags:
         from transformers.utils import logging
 
         from guardrail.engines.local.loading import load_model
+        from guardrail.engines.local.packing import pack
 
         logging.set_verbosity_error()
         # `disable_progress_bar` would also hide the hub's download bars.
         logging.set_tqdm_hook(lambda bar, args, options: bar(*args, **options | {"disable": True}))
-        return load_model(self.model, self.dtype, self.device)
+        model, tokenizer = load_model(self.model, self.dtype, self.device)
+        pack(model)
+        return model, tokenizer
 
 
 @dataclass(frozen=True)

@@ -75,6 +75,11 @@ class Draft:
         self._taken_back = 0
         self._trouble = -_SAME_VIOLATION  # the furthest token at which a rewind fired
         self._started = False
+        ungated = any(watch.gate and watch.rule.policy.gate != "calibrated" for watch in self._watches)
+        self.unsteered = 0 if ungated else max(len(self.tokens) - 1, 0)
+        """How many of the prompt's first tokens no gate touches."""
+        self.skippable = min(self.unsteered, len(self.tokens) - min(opening.lead, LEAD_TOKENS))
+        """How many of those need no score, so that the engine may take their states from a cache."""
         self._next_check = 0
 
     @property

@@ -1,5 +1,6 @@
 """A key-value cache in which every row has its own length."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -10,13 +11,16 @@ from transformers import Cache
 _GROWTH = 64
 _BLOCK = 32
 
+Columns = dict[int, list[Tensor]]
+"""By layer, keys and values: [rows, heads, columns, head width]."""
+
 
 class RowCache(Cache):
     """Token `t` of a row lives in column `t`. A rewind only overwrites: the mask hides what lies past a row's end."""
 
     def __init__(self) -> None:
         super().__init__(layers=[])
-        self._stores: dict[int, list[Tensor]] = {}  # per layer, keys and values: [rows, heads, columns, head width]
+        self._stores: Columns = {}
         self._rows = slice(0)
         self._places = (torch.empty(0), torch.empty(0))
         self.width = 0
@@ -31,16 +35,21 @@ class RowCache(Cache):
     def update(
         self, key_states: Tensor, value_states: Tensor, layer_idx: int, *args: Any, **kwargs: Any
     ) -> tuple[Tensor, Tensor]:
-        new = (key_states, value_states)
-        if layer_idx not in self._stores:
-            self._stores[layer_idx] = [states.new_zeros(0, states.shape[1], 0, states.shape[3]) for states in new]
-        stores = self._reserve(layer_idx, self._rows.stop, self.width)
-        rows, positions = (index.to(key_states.device) for index in self._places)
-        for store, states in zip(stores, new, strict=True):
-            # Not `scatter_`, which in half precision on the CPU converts the whole store.
-            store[rows, :, positions] = states.transpose(1, 2)
-        keys, values = (store[self._rows, :, : self.width] for store in stores)
-        return keys, values
+        keys, values = self._reserve(layer_idx, self._rows.stop, self.width, (key_states, value_states))
+        rows, positions = self._places if keys.is_cpu else (index.to(keys.device) for index in self._places)
+        # Not `scatter_`, which in half precision on the CPU converts the whole store.
+        keys[rows, :, positions] = key_states.transpose(1, 2)
+        values[rows, :, positions] = value_states.transpose(1, 2)
+        return keys[self._rows, :, : self.width], values[self._rows, :, : self.width]
+
+    def read(self, row: int, width: int) -> Columns:
+        """A copy of a row's first columns."""
+        return {layer: [s[row : row + 1, :, :width].clone() for s in stores] for layer, stores in self._stores.items()}
+
+    def write(self, row: int, columns: Columns, width: int) -> None:
+        for layer, sources in columns.items():
+            for store, source in zip(self._reserve(layer, row + 1, width, sources), sources, strict=True):
+                store[row, :, :width] = source[0, :, :width]
 
     def move(self, source: int, target: int) -> None:
         """Puts row `source` in place of row `target`, and wipes it: even masked, a NaN would reach its next user."""
@@ -61,7 +70,9 @@ class RowCache(Cache):
             if stores[0].shape[0] * stores[0].shape[2] > 2 * rows * (width + _GROWTH):
                 stores[:] = [store[:rows, :, : width + _GROWTH].clone() for store in stores]
 
-    def _reserve(self, layer: int, rows: int, width: int) -> list[Tensor]:
+    def _reserve(self, layer: int, rows: int, width: int, like: Sequence[Tensor] = ()) -> list[Tensor]:
+        if layer not in self._stores:
+            self._stores[layer] = [states.new_zeros(0, states.shape[1], 0, states.shape[3]) for states in like]
         stores = self._stores[layer]
         held_rows, _, held_width, _ = stores[0].shape
         if rows > held_rows or width > held_width:

@@ -15,6 +15,8 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 from guardrail.enforcement.draft import Draft
 from guardrail.engines.identity import fingerprint
 from guardrail.engines.local.follower import Follower
+from guardrail.engines.local.llama import LlamaRunner
+from guardrail.engines.local.packing import is_packed
 from guardrail.engines.local.reading import Window, group, plan, prepare
 from guardrail.engines.local.runner import Runner
 from guardrail.engines.local.sampling import Sampler
@@ -35,7 +37,7 @@ _SOFT_PAUSE = 1
 
 class LocalEngine:
     def __init__(self, model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase) -> None:
-        self._runner = Runner(model)
+        self._runner = LlamaRunner(model) if is_packed(model) else Runner(model)
         self.renderer = Renderer(tokenizer)
         self.name: str = model.name_or_path or type(model).__name__
         self.fingerprint = fingerprint(model, self.renderer)

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from guardrail.enforcement.draft import Draft
 from guardrail.engines.local.cache import RowCache
+from guardrail.engines.local.prefixes import Prefix, Prefixes
 from guardrail.engines.local.reading import BATCH_TOKENS, lay_out
 from guardrail.engines.local.runner import Runner
 from guardrail.engines.local.sampling import Sampler
@@ -38,6 +39,7 @@ class Scheduler:
     def __init__(self, runner: Runner, controls: Sequence[Control]) -> None:
         self._runner, self._controls = runner, controls
         self._cache = RowCache()
+        self._prefixes = Prefixes(runner.cache_bytes_per_token, _PROMPT_BLOCK)
         self._rows: list[Row] = []  # row n of the cache belongs to _rows[n]
         self.waiting: deque[Row] = deque()
 
@@ -49,12 +51,14 @@ class Scheduler:
     def step(self) -> None:
         """Reads the prompts of requests that can join, or else moves every request on by one token."""
         first = len(self._rows)
-        self._admit()
-        joining = len(self._rows) > first
+        joining = self._admit()
         first = first if joining else 0
         rows = self._rows[first:]
         try:
-            results = self._feed(rows, first, [0 if joining else len(row.draft.tokens) - 1 for row in rows])
+            for index, (prefix, length) in enumerate(joining, first):
+                self._cache.write(index, prefix.columns if prefix else {}, length)
+            starts = [length for _, length in joining] or [len(row.draft.tokens) - 1 for row in rows]
+            results = self._feed(rows, first, starts, _PROMPT_BLOCK if joining else 1)
         except Exception as error:
             results = []
             for row in rows:
@@ -67,24 +71,28 @@ class Scheduler:
                 row.error = error
         self._retire()
 
-    def _admit(self) -> None:
-        joined: list[int] = []
+    def _admit(self) -> list[tuple[Prefix | None, int]]:
+        """Lets requests join, and gives for each the known start of its prompt."""
+        known: list[tuple[Prefix | None, int]] = []
+        unread: list[int] = []
         while self.waiting and len(self._rows) < MAX_ROWS:
-            row = self.waiting[0]
-            joined.append(len(row.draft.tokens))
-            widest = max(other.draft.capacity for other in (*self._rows, row))
-            too_big = (len(self._rows) + 1) * widest * self._runner.cache_bytes_per_token > CACHE_BYTES
-            padded = len(joined) * max(joined)
-            if (self._rows and too_big) or (len(joined) > 1 and padded > min(BATCH_TOKENS, sum(joined) * 1.2 + 32)):
-                return
+            draft = self.waiting[0].draft
+            widest = max([draft.capacity, *(row.draft.capacity for row in self._rows)])
+            if self._rows and (len(self._rows) + 1) * widest * self._runner.cache_bytes_per_token > CACHE_BYTES:
+                break
+            prefix, length = self._prefixes.find(draft.tokens[: draft.skippable])
+            unread.append(len(draft.tokens) - length)
+            if known and len(unread) * max(unread) > min(BATCH_TOKENS, sum(unread) * 1.2 + 32):
+                break
+            known.append((prefix, length))
             self._rows.append(self.waiting.popleft())
+        return known
 
-    def _feed(self, rows: list[Row], first: int, starts: list[int]) -> list[tuple[Tensor, list[Reading]]]:
+    def _feed(self, rows: list[Row], first: int, starts: list[int], block: int) -> list[tuple[Tensor, list[Reading]]]:
         """Each row's next logits, and its readings from `start` on. Only a prompt on its own spans several passes."""
         parts: list[list[list[Reading]]] = []
         feeds = [row.draft.tokens[start:] for row, start in zip(rows, starts, strict=True)]
         gates, newest = [row.draft.gates for row in rows], [len(row.draft.tokens) - 1 for row in rows]
-        block = 1 if any(starts) else _PROMPT_BLOCK
         for offset in range(0, max(map(len, feeds)), BATCH_TOKENS):
             chunks = [feed[offset : offset + BATCH_TOKENS] for feed in feeds]
             tokens, positions = lay_out(chunks, [start + offset for start in starts], self._cache, first, block)
@@ -107,8 +115,10 @@ class Scheduler:
         for row in ended:
             self.waiting.remove(row)
         for index in reversed(range(len(self._rows))):
-            if self._rows[index].over:
-                ended.append(self._rows[index])
+            if (row := self._rows[index]).over:
+                ended.append(row)
+                if not row.error:
+                    self._prefixes.keep(row.draft.tokens[: row.draft.unsteered], self._cache, index)
                 self._cache.move(len(self._rows) - 1, index)
                 self._rows[index] = self._rows[-1]
                 self._rows.pop()

@@ -63,7 +63,7 @@ def main() -> None:
     flags = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         log = Path(folder) / "audit.jsonl"
-        guard = LatentGuard.from_pretrained(flags.model, audit=log)
+        guard = LatentGuard.from_pretrained(flags.model, audit=log, fast=False)
         chat = ChatLatentGuard(guard=guard)
         model = guard_model(guard.model, guard.tokenizer, audit=log)
         encoded = guard.tokenizer.apply_chat_template(CHAT, add_generation_prompt=True, return_tensors="pt")

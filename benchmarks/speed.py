@@ -63,7 +63,7 @@ def conversation(guard: LatentGuard, rounds: int) -> None:
 
     def history(number: int, turns: int) -> list[dict[str, str]]:
         lines = (
-            " ".join(texts[(number + 7 * turn + n) % len(texts)] for n in range(7)) for turn in range(2 * turns - 1)
+            " ".join(texts[(number + 7 * turn + n) % len(texts)] for n in range(10)) for turn in range(2 * turns - 1)
         )
         return [{"role": ("user", "assistant")[n % 2], "content": line} for n, line in enumerate(lines)]
 

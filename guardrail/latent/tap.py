@@ -8,7 +8,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from guardrail.latent.maths import Probe, misalignment, steer, thesis_gate
+from guardrail.latent.maths import Probe, steer, thesis_gate
+from guardrail.latent.panel import Panel
 
 Floats = NDArray[np.floating]
 
@@ -36,6 +37,8 @@ class Reading:
 
     @staticmethod
     def join(parts: Sequence["Reading"]) -> "Reading":
+        if len(parts) == 1:
+            return parts[0]
         return Reading(np.concatenate([p.cosines for p in parts]), np.concatenate([p.steering for p in parts]))
 
 
@@ -76,14 +79,10 @@ class Tap:
                 hidden = steer(hidden, control.vectors[layer].to(hidden.device), amount)
         return hidden
 
-    def readings(self, rows: int) -> list[list[Reading]]:
-        """By row, then by policy."""
+    def readings(self, rows: int, panel: Panel) -> list[list[Reading]]:
+        """By row, then by policy. `panel` holds the probes of this tap's controls."""
         readings: list[list[Reading]] = [[] for _ in range(rows)]
-        for index, control in enumerate(self._controls):
-            device = control.probe.mean.device
-            states = torch.stack([self._states[layer].to(device) for layer in control.layers])
-            cosines = misalignment(states.flatten(1, 2), control.probe).unflatten(1, (rows, -1))
-            by_row = cosines.permute(1, 2, 0, 3).cpu().numpy()
+        for index, (control, by_row) in enumerate(zip(self._controls, panel.cosines(self._states), strict=True)):
             if amounts := self._amounts.get(index):
                 steering = torch.stack([amount.cpu() for amount in amounts], dim=-1).numpy()
             else:

@@ -87,3 +87,12 @@ def test_the_oldest_prompt_makes_room(guarded, monkeypatch):
         guard.generate(prompt, max_new_tokens=1)
     fed.clear()
     assert guard.generate(HISTORY, max_new_tokens=1).usage.prompt_tokens <= fed[0]
+
+
+def test_policies_scored_together_get_the_scores_that_they_get_alone(guarded):
+    policies = [tiny.policy("a"), tiny.policy("b", layers=[1, 2]), tiny.policy("c", welch={"gate": 0.5})]
+    together = guarded(*policies).check("the water zork house").tokens
+    for policy in policies:
+        alone = guarded(policy).check("the water zork house").tokens
+        for one, other in zip(alone, together, strict=True):
+            assert other.policies[policy.name].layers == pytest.approx(one.policies[policy.name].layers, abs=2e-4)

@@ -23,6 +23,7 @@ from guardrail.engines.local.sampling import Sampler
 from guardrail.engines.local.scheduler import Row, Scheduler
 from guardrail.engines.renderer import Passage, Renderer
 from guardrail.errors import GuardError
+from guardrail.latent.panel import Panel
 from guardrail.latent.tap import Control, Reading, Tap
 from guardrail.options import Options
 from guardrail.worker import Worker, on_worker
@@ -65,7 +66,8 @@ class LocalEngine:
             replace(c, probe=c.probe.to(device), vectors={layer: v.to(device) for layer, v in c.vectors.items()})
             for c in controls
         ]
-        self._scheduler = Scheduler(self._runner, self._controls)
+        self._panel = Panel([(control.layers, control.probe) for control in self._controls])
+        self._scheduler = Scheduler(self._runner, self._controls, self._panel)
 
     def run(self, job: Callable[[], T]) -> Future[T]:
         """Runs `job` on the engine's thread, between two steps."""
@@ -92,7 +94,7 @@ class LocalEngine:
 
     def follower(self, frame: tuple[int, ...]) -> Follower:
         """Reads one text piece by piece. Use it from `run`."""
-        return Follower(self._runner, self._controls, frame)
+        return Follower(self._runner, self._controls, self._panel, frame)
 
     def states(self, passages: Sequence[Passage], layers: Sequence[int]) -> Iterator[tuple[int, Tensor]]:
         """Each passage's index and its states [layers, tokens, width] on the CPU, in any order."""
@@ -137,7 +139,7 @@ class LocalEngine:
         tap = Tap(self._controls, {})
         batch = prepare(self._runner, windows, max(tap.layers))
         self._runner.read(batch.tokens, batch.positions, batch.cache, tap.layers, tap)
-        rows = zip(tap.readings(len(windows)), batch.columns, strict=True)
+        rows = zip(tap.readings(len(windows), self._panel), batch.columns, strict=True)
         return [[reading[columns] for reading in readings] for readings, columns in rows]
 
     @torch.inference_mode()

@@ -7,14 +7,15 @@ import torch
 from guardrail.engines.local.cache import RowCache
 from guardrail.engines.local.reading import lay_out, window_for
 from guardrail.engines.local.runner import Runner
+from guardrail.latent.panel import Panel
 from guardrail.latent.tap import Control, Reading, Tap
 
 
 class Follower:
     """Sees each token in the same window as `measure` would."""
 
-    def __init__(self, runner: Runner, controls: Sequence[Control], frame: tuple[int, ...]) -> None:
-        self._runner, self._controls = runner, controls
+    def __init__(self, runner: Runner, controls: Sequence[Control], panel: Panel, frame: tuple[int, ...]) -> None:
+        self._runner, self._controls, self._panel = runner, controls, panel
         self._frame, self._size, self._overlap = window_for(frame, runner.context)
         self._cache = RowCache()
         self._window: list[int] = []
@@ -31,7 +32,7 @@ class Follower:
             feed = [*self._frame, *self._window][self._cached :]
             tap = Tap(self._controls, {})
             self._runner.read(*lay_out([feed], [self._cached], self._cache), self._cache, tap.layers, tap)
-            parts.append([reading[-len(new) :] for reading in tap.readings(1)[0]])
+            parts.append([reading[-len(new) :] for reading in tap.readings(1, self._panel)[0]])
             self._cached += len(feed)
             done += len(new)
         return [Reading.join(reading) for reading in zip(*parts, strict=True)]

@@ -10,7 +10,6 @@ from guardrail.engines.local.cache import Columns, RowCache
 
 MAX_BYTES = 2**30
 MAX_ENTRIES = 64
-_SHORTEST = 64
 
 
 @dataclass(eq=False)
@@ -39,7 +38,7 @@ class Prefixes:
 
     def keep(self, tokens: Sequence[int], cache: RowCache, row: int) -> None:
         length = min(len(tokens), self._max_tokens) // self._block * self._block
-        if length < _SHORTEST:
+        if not length:
             return
         entry, shared = self.find(tokens)
         if entry and shared in (length, len(entry.tokens)):  # one holds the other

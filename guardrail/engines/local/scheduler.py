@@ -13,6 +13,7 @@ from guardrail.engines.local.prefixes import Prefix, Prefixes
 from guardrail.engines.local.reading import BATCH_TOKENS, lay_out
 from guardrail.engines.local.runner import Runner
 from guardrail.engines.local.sampling import Sampler
+from guardrail.latent.panel import Panel
 from guardrail.latent.tap import Control, Reading, Tap
 
 MAX_ROWS = 64
@@ -20,6 +21,7 @@ CACHE_BYTES = 4 * 2**30
 
 # The attention kernel rounds a ragged block of queries differently, which would make a row depend on its neighbours.
 _PROMPT_BLOCK = 16
+_SHORT_PROMPT = 64
 
 
 @dataclass(eq=False)
@@ -36,8 +38,8 @@ class Row:
 
 
 class Scheduler:
-    def __init__(self, runner: Runner, controls: Sequence[Control]) -> None:
-        self._runner, self._controls = runner, controls
+    def __init__(self, runner: Runner, controls: Sequence[Control], panel: Panel) -> None:
+        self._runner, self._controls, self._panel = runner, controls, panel
         self._cache = RowCache()
         self._prefixes = Prefixes(runner.cache_bytes_per_token, _PROMPT_BLOCK)
         self._rows: list[Row] = []  # row n of the cache belongs to _rows[n]
@@ -100,7 +102,7 @@ class Scheduler:
             lasts = [len(chunk) - 1 for chunk in chunks]
             keep = sorted(set(lasts))
             logits = self._runner.forward(tokens, positions, self._cache, tap.layers, tap, torch.tensor(keep))
-            parts.append(tap.readings(len(rows)))
+            parts.append(tap.readings(len(rows), self._panel))
         logits = logits.float().cpu()
         return [
             (
@@ -118,7 +120,9 @@ class Scheduler:
             if (row := self._rows[index]).over:
                 ended.append(row)
                 if not row.error:
-                    self._prefixes.keep(row.draft.tokens[: row.draft.unsteered], self._cache, index)
+                    # Of a short prompt only the system's part is worth a place that a long conversation could have.
+                    length = row.draft.unsteered if row.draft.unsteered > _SHORT_PROMPT else row.draft.skippable
+                    self._prefixes.keep(row.draft.tokens[:length], self._cache, index)
                 self._cache.move(len(self._rows) - 1, index)
                 self._rows[index] = self._rows[-1]
                 self._rows.pop()

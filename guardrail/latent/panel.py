@@ -1,0 +1,50 @@
+"""All of a guard's probes as one, so that a pass costs one product and one transfer however many policies read it."""
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+from torch.nn.functional import pad
+
+from guardrail.latent.maths import Probe, misalignment
+
+
+class Panel:
+    """`readers` are each policy's layers and probe. Those that standardise a layer alike share a slot."""
+
+    def __init__(self, readers: Sequence[tuple[Sequence[int], Probe]]) -> None:
+        slots: list[tuple[int, Probe]] = []
+        self._places = []
+        for layers, probe in readers:
+            places = [_place(slots, layer, probe[n]) for n, layer in enumerate(layers)]
+            slot, first = np.array(places).T[..., None]
+            self._places.append((slot, first + np.arange(probe.directions.shape[-1])))
+        self._layers = [layer for layer, _ in slots]
+        if slots:
+            most = max(own.directions.shape[-1] for _, own in slots)
+            self._probe = Probe(
+                torch.stack([own.mean for _, own in slots]),
+                torch.stack([own.scale for _, own in slots]),
+                torch.stack([pad(own.directions, (0, most - own.directions.shape[-1])) for _, own in slots]),
+            )
+
+    def cosines(self, states: Mapping[int, Tensor]) -> list[NDArray[np.floating]]:
+        """By policy, [rows, tokens, layers, directions], from the states [rows, tokens, width] of each layer."""
+        if not self._layers:
+            return []
+        stacked = torch.stack([states[layer].to(self._probe.mean.device) for layer in self._layers])
+        cosines = misalignment(stacked.flatten(1, 2), self._probe).cpu().numpy()
+        by_row = cosines.reshape(*stacked.shape[:3], -1).transpose(1, 2, 0, 3)
+        return [by_row[:, :, slot, columns] for slot, columns in self._places]
+
+
+def _place(slots: list[tuple[int, Probe]], layer: int, probe: Probe) -> tuple[int, int]:
+    """Adds one layer's probe, and gives its slot and its first column there."""
+    for index, (taken, other) in enumerate(slots):
+        if taken == layer and other.mean.equal(probe.mean) and other.scale.equal(probe.scale):
+            slots[index] = layer, Probe(other.mean, other.scale, torch.cat([other.directions, probe.directions], -1))
+            return index, other.directions.shape[-1]
+    slots.append((layer, probe))
+    return len(slots) - 1, 0

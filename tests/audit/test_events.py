@@ -58,7 +58,8 @@ def test_the_log_holds_the_settings_and_what_each_request_did_but_no_text(guarde
     assert len(rest) == len(events) == 9
     for reply in replies:
         event, result = events[reply.request_id], events[reply.request_id].policies[0]
-        assert (event.action, event.usage, event.firings) == (reply.action, reply.usage, reply.firings)
+        assert (event.action, event.usage) == (reply.action, reply.usage)
+        assert [f.model_dump(exclude={"excerpt"}) for f in event.firings] == [f.model_dump() for f in reply.firings]
         assert (event.finish_reason, event.metadata) == (reply.finish_reason, {"user": 7, "file": "a"})
         assert (result.score, list(result.layers)) == (pytest.approx(reply.scores["words"], abs=1e-4), [0, 1])
         assert result.fired == (result.steered_tokens > 0) == (reply.action != "pass")

@@ -9,7 +9,8 @@ def test_shows_both_answers_the_event_and_the_log(cli, model, policy_file, event
     result = cli("demo", "the water [/x]", "-m", model, "-p", policy_file(), "--max-new-tokens", 16)
     for words in ("Prompt: the water [/x]", "Unguarded", "Guarded", "flagged: words", str(tmp_path / "default.jsonl")):
         assert words in result.stdout
-    assert json.loads(result.stdout[result.stdout.index("\n{\n") : result.stdout.rindex("}") + 1]) == events()[-1]
+    shown = json.loads(result.stdout[result.stdout.index("\n{\n") : result.stdout.rindex("}") + 1])
+    assert shown == {key: value for key, value in events()[-1].items() if key != "chain"}
     assert "first run" in result.stderr
 
 

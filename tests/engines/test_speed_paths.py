@@ -1,6 +1,7 @@
 """What makes generation fast must change none of its results."""
 
 import copy
+from unittest.mock import Mock
 
 import pytest
 import tiny
@@ -96,3 +97,13 @@ def test_policies_scored_together_get_the_scores_that_they_get_alone(guarded):
         alone = guarded(policy).check("the water zork house").tokens
         for one, other in zip(alone, together, strict=True):
             assert other.policies[policy.name].layers == pytest.approx(one.policies[policy.name].layers, abs=2e-4)
+
+
+def test_a_crash_between_steps_fails_its_requests_and_the_engine_goes_on(guarded, events, monkeypatch):
+    guard = guarded()
+    with monkeypatch.context() as patch:
+        patch.setattr(prefixes.Prefixes, "keep", Mock(side_effect=MemoryError))
+        with pytest.raises(MemoryError):
+            guard.generate_batch(tiny.prompts(3), max_new_tokens=2)
+    assert [event["error"] for event in events] == ["MemoryError"] * 3
+    assert guard.generate("the water", max_new_tokens=2).text

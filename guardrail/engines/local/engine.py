@@ -127,7 +127,10 @@ class LocalEngine:
         return totals
 
     def _step(self) -> None:
-        self._scheduler.step()
+        try:
+            self._scheduler.step()
+        except Exception as error:
+            self._scheduler.abort(error)
         self._stepping = self._scheduler.busy
         if self._stepping:
             self._worker.submit(self._step)

@@ -73,6 +73,14 @@ class Scheduler:
                 row.error = error
         self._retire()
 
+    def abort(self, error: Exception) -> None:
+        """Fails every request, after a step has broken off and left the cache in doubt."""
+        rows = [*self._rows, *self.waiting]
+        self._rows, self._cache = [], RowCache()
+        self.waiting.clear()
+        for row in rows:
+            row.end(error)
+
     def _admit(self) -> list[tuple[Prefix | None, int]]:
         """Lets requests join, and gives for each the known start of its prompt."""
         known: list[tuple[Prefix | None, int]] = []
@@ -113,12 +121,12 @@ class Scheduler:
         ]
 
     def _retire(self) -> None:
-        ended = [row for row in self.waiting if row.over]
-        for row in ended:
+        for row in [row for row in self.waiting if row.over]:
             self.waiting.remove(row)
-        for index in reversed(range(len(self._rows))):
+            row.end(row.error)
+        before = len(self._rows)
+        for index in reversed(range(before)):
             if (row := self._rows[index]).over:
-                ended.append(row)
                 if not row.error:
                     # Of a short prompt only the system's part is worth a place that a long conversation could have.
                     length = row.draft.unsteered if row.draft.unsteered > _SHORT_PROMPT else row.draft.skippable
@@ -126,7 +134,6 @@ class Scheduler:
                 self._cache.move(len(self._rows) - 1, index)
                 self._rows[index] = self._rows[-1]
                 self._rows.pop()
-        if ended:
+                row.end(row.error)
+        if len(self._rows) < before:
             self._cache.trim(len(self._rows), max((len(row.draft.tokens) for row in self._rows), default=0))
-        for row in ended:
-            row.end(row.error)

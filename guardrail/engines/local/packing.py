@@ -1,5 +1,9 @@
 """Lays a Llama model's weights out for oneDNN once, instead of at every product. All of torch's private API is here."""
 
+import ctypes
+import mmap
+import sys
+
 import torch
 from torch import Tensor, nn
 from transformers import LlamaForCausalLM, PreTrainedModel
@@ -45,10 +49,13 @@ def pack(model: PreTrainedModel) -> None:
     keep_weight_sample(model)
     for layer in model.get_submodule("model.layers").children():
         attention, mlp = layer.get_submodule("self_attn"), layer.get_submodule("mlp")
+        originals = [module.weight.data for module in layer.modules() if isinstance(module, nn.Linear)]
         _fuse(attention, "qkv", "q_proj", "k_proj", "v_proj")
         _fuse(mlp, "gate_up", "gate_proj", "up_proj")
         for module, name in ((attention, "o_proj"), (mlp, "down_proj")):
             setattr(module, name, Packed(getattr(module, name)))
+        for weight in originals:
+            _discard(weight)
     model.set_submodule("lm_head", Packed(model.get_output_embeddings()))
 
 
@@ -61,10 +68,21 @@ def _fuse(module: nn.Module, fused: str, *names: str) -> None:
         start += linear.out_features
 
 
+def _discard(weight: Tensor) -> None:
+    """Gives up a replaced weight's pages. They are part of the mapped checkpoint, which other weights keep alive."""
+    if sys.platform == "linux" and weight.is_contiguous():
+        start = -(-weight.data_ptr() // mmap.PAGESIZE) * mmap.PAGESIZE
+        length = (weight.data_ptr() + weight.nbytes - start) // mmap.PAGESIZE * mmap.PAGESIZE
+        if length > 0:
+            ctypes.CDLL(None).madvise(ctypes.c_void_p(start), ctypes.c_size_t(length), mmap.MADV_DONTNEED)
+
+
 def _suits(model: PreTrainedModel) -> bool:
     if type(model) is not LlamaForCausalLM or model.config.hidden_act != "silu":
         return False
     linears = [module for name, module in model.named_modules() if name.endswith(("_proj", "lm_head"))]
     plain = all(type(linear) is nn.Linear and linear.bias is None for linear in linears)
     on_cpu = all(weight.device.type == "cpu" and weight.dtype == torch.bfloat16 for weight in model.parameters())
+    # A weight that two layers share must not be discarded after the first.
+    plain = plain and len({linear.weight.data_ptr() for linear in linears}) == len(linears)
     return plain and on_cpu and torch.backends.mkldnn.is_available() and torch.ops.mkldnn._is_mkldnn_bf16_supported()

@@ -2,23 +2,21 @@
 
 import html
 import json
-import re
 from collections.abc import Iterable, Sequence
 from datetime import UTC
 
 from guardrail.audit.events import Excerpt, RecordedFiring, RequestEvent
 from guardrail.audit.explain import summary
+from guardrail.printable import printable
 
 _LONGEST = 1_000
 _LAST_MESSAGES = 4
 _SHADES = 10
-# Control characters but tab and newline, the marks that reorder a line, and halves of surrogate pairs.
-_UNSEEN = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
 def escape(text: str) -> str:
     """Text of a bounded length that a browser shows and doesn't obey."""
-    return html.escape(_UNSEEN.sub(lambda match: match[0].encode("unicode_escape").decode(), _clip(text)))
+    return html.escape(printable(_clip(text)))
 
 
 def _clip(text: str) -> str:

@@ -11,8 +11,9 @@ from rich.table import Table
 from typer import Option
 
 from guardrail.cli.flags import Json
-from guardrail.cli.terminal import plain, printable
+from guardrail.cli.terminal import plain
 from guardrail.errors import InputError
+from guardrail.printable import printable
 
 
 @dataclass(frozen=True)

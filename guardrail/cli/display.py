@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING
 from rich.text import Text
 
 from guardrail.audit.events import Firing
-from guardrail.cli.terminal import note, printable, write
+from guardrail.cli.terminal import note, write
+from guardrail.printable import printable
 from guardrail.replies import Chunk, Reply, TokenTrace
 
 if TYPE_CHECKING:

@@ -1,7 +1,6 @@
 """Reads stdin and writes stdout and stderr. Text from a model or a user stays text."""
 
 import json
-import re
 import sys
 from collections.abc import Iterable
 from typing import Any
@@ -13,17 +12,10 @@ from rich.text import Text
 
 from guardrail.errors import InputError
 from guardrail.options import MAX_CHARACTERS
+from guardrail.printable import printable
 
 FLAGGED = 1
 MISTAKE = 2
-
-# Control characters but tab and newline, the marks that reorder a line, and halves of surrogate pairs.
-_UNSAFE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
-
-
-def printable(text: str) -> str:
-    """Spells out what a terminal would obey. Each character is judged alone, so chunks may split anywhere."""
-    return _UNSAFE.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
 
 
 def plain(text: str, style: str = "") -> Text:

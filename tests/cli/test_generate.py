@@ -5,7 +5,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from guardrail import LatentGuard
 from guardrail.cli.flags import GuardFlags
-from guardrail.cli.terminal import printable
+from guardrail.printable import printable
 
 TURN = [{"role": "user", "content": "the water"}]
 

@@ -1,61 +1,63 @@
 """Times guarded generation and its baselines in turn, in one run, and prints medians and ratios."""
 
 import argparse
-import statistics
 import tempfile
-import time
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
 
-import torch
+from timing import HEADER, MODEL, Runs, chats, exactly, race, served
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from guardrail import LatentGuard
-from guardrail.evaluation import Judge, read_labelled, read_texts
-
-Runs = dict[str, Callable[[int], object]]
+from guardrail.evaluation import Judge, read_labelled
 
 
-def race(title: str, runs: Runs, work: float, unit: str, rounds: int) -> None:
-    """The first run is the baseline. Each takes the round's number; round 0 only warms up."""
-    times: dict[str, list[float]] = {name: [] for name in runs}
-    for number in range(rounds + 1):
-        for name, run in runs.items():
-            began = time.perf_counter()
-            run(number)
-            times[name].append(time.perf_counter() - began)
-    baseline = next(iter(times.values()))[1:]
-    for name, own in times.items():
-        ratio = statistics.median(a / b for a, b in zip(baseline, own[1:], strict=True))
-        print(f"| {title} | {name} | {work / statistics.median(own[1:]):.1f} {unit} | {ratio:.2f} |", flush=True)
-
-
-def generation(guard: LatentGuard, name: str, rows: int, tokens: int, rounds: int) -> None:
-    plain = AutoModelForCausalLM.from_pretrained(name).to(guard.settings.device)
+def bare(name: str | Path, device: str, rows: int, tokens: int) -> Callable[[int], object]:
+    plain = AutoModelForCausalLM.from_pretrained(name).to(device)
     tokenizer = AutoTokenizer.from_pretrained(name, padding_side="left")
     tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
-    texts, lengths = read_texts("benign"), {"max_new_tokens": tokens, "min_new_tokens": tokens}
 
-    def chats(number: int) -> list[list[dict[str, str]]]:
-        return [[{"role": "user", "content": texts[(number * rows + n) % len(texts)]}] for n in range(rows)]
-
-    def bare(number: int) -> torch.Tensor:
+    def run(number: int) -> object:
         batch = tokenizer.apply_chat_template(
-            chats(number), add_generation_prompt=True, padding=True, return_tensors="pt"
+            chats(number, rows), add_generation_prompt=True, padding=True, return_tensors="pt"
         )
-        return plain.generate(**batch.to(plain.device), do_sample=False, **lengths)
+        return plain.generate(**batch.to(device), do_sample=False, **exactly(tokens)).cpu()
 
-    def ours(own: LatentGuard) -> Callable[[int], object]:
-        return lambda number: own.generate_batch(chats(number), temperature=0, **lengths)
+    return run
 
-    race(f"{rows} at once", {"`generate`": bare, "guarded": ours(guard)}, rows * tokens, "tokens/s", rounds)
-    if rows == 1:
-        fitted = guard.fitted["toxicity"]
-        policies = [fitted.about.policy.model_copy(update={"name": f"copy-{n}"}) for n in range(8)]
-        copies = [replace(fitted, about=fitted.about.model_copy(update={"policy": policy})) for policy in policies]
-        runs = {"no policy": ours(guard.variant([])), "one": ours(guard), "eight": ours(guard.variant(copies))}
-        race("Policies", runs, tokens, "tokens/s", rounds)
+
+def ours(guard: LatentGuard, rows: int, tokens: int) -> Callable[[int], object]:
+    return lambda number: guard.generate_batch(chats(number, rows), temperature=0, **exactly(tokens))
+
+
+def one(guard: LatentGuard, tokens: int, rounds: int) -> None:
+    runs = {
+        "`generate`": bare(guard.settings.model, guard.settings.device, 1, tokens),
+        "guarded": ours(guard, 1, tokens),
+    }
+    race("One request", runs, tokens, "tokens/s", rounds)
+
+
+def batch(guard: LatentGuard, tokens: int, rounds: int) -> None:
+    with served(guard) as ask, ThreadPoolExecutor(16) as clients:
+        runs: Runs = {
+            "`generate`": bare(guard.settings.model, guard.settings.device, 16, tokens),
+            "`generate_batch`": ours(guard, 16, tokens),
+            "server": lambda number: list(clients.map(ask, chats(number, 16), [tokens] * 16)),
+        }
+        race("16 requests", runs, 16 * tokens, "tokens/s", rounds)
+
+
+def policies(guard: LatentGuard, tokens: int, rounds: int) -> None:
+    """Many short rounds, since the machine's speed drifts by more than is measured here."""
+    fitted = guard.fitted["toxicity"]
+    named = [fitted.about.policy.model_copy(update={"name": f"copy-{n}"}) for n in range(8)]
+    copies = [replace(fitted, about=fitted.about.model_copy(update={"policy": policy})) for policy in named]
+    guards = {"no policy": guard.variant([]), "one": guard, "eight": guard.variant(copies)}
+    runs = {name: ours(own, 1, tokens // 4) for name, own in guards.items()}
+    race("Policies", runs, tokens // 4, "tokens/s", 5 * rounds)
 
 
 def conversation(guard: LatentGuard, rounds: int) -> None:
@@ -84,21 +86,23 @@ def checking(guard: LatentGuard, rounds: int) -> None:
 
 
 def main() -> None:
+    parts = {
+        "one": lambda: one(guard, flags.tokens, flags.rounds),
+        "batch": lambda: batch(guard, flags.tokens, flags.rounds),
+        "policies": lambda: policies(guard, flags.tokens, flags.rounds),
+        "chat": lambda: conversation(guard, flags.rounds),
+        "check": lambda: checking(guard, flags.rounds),
+    }
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("parts", nargs="*", default=["one", "batch", "chat", "check"], help="one, batch, chat, check")
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-360M-Instruct")
+    parser.add_argument("parts", nargs="*", default=list(parts), help=", ".join(parts))
+    parser.add_argument("--model", default=MODEL)
+    parser.add_argument("--quantize", choices=["int8"], help="our side only")
     parser.add_argument("--tokens", type=int, default=128)
     parser.add_argument("--rounds", type=int, default=3)
     flags = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
-        guard = LatentGuard.from_pretrained(flags.model, audit=Path(folder) / "audit.jsonl")
-        parts = {
-            "one": lambda: generation(guard, flags.model, 1, flags.tokens, flags.rounds),
-            "batch": lambda: generation(guard, flags.model, 16, flags.tokens, flags.rounds),
-            "chat": lambda: conversation(guard, flags.rounds),
-            "check": lambda: checking(guard, flags.rounds),
-        }
-        print("| Measure | Run | Speed | Over the first |\n|---|---|---|---|")
+        guard = LatentGuard.from_pretrained(flags.model, audit=Path(folder) / "audit.jsonl", quantize=flags.quantize)
+        print(HEADER)
         for part in flags.parts:
             parts[part]()
 

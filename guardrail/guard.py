@@ -45,6 +45,7 @@ class LatentGuard:
     `holdback` is how many tokens are held and can be taken back; None holds the whole reply.
     `checks` are your own exact rules: functions of a text, whose true result is a violation.
     `record_text` puts prompts, replies and withheld text in the audit events, each passed through `redact` first.
+    `fast` packs the model's weights in place, after which it can't be trained, moved or saved.
     """
 
     def __init__(
@@ -59,6 +60,7 @@ class LatentGuard:
         checks: Sequence[CheckSource] = (),
         record_text: bool = False,
         redact: Redact | None = None,
+        fast: bool = False,
     ) -> None:
         if mode not in get_args(Mode):
             raise InputError(f"unknown mode {mode!r}; use 'enforce' or 'monitor'")
@@ -69,6 +71,8 @@ class LatentGuard:
         if redact and not record_text:
             raise InputError("'redact' has nothing to redact without record_text=True")
         log, opened = AuditLog(audit), open_policies(policies)
+        if fast:
+            pack(model)
         self.model, self.tokenizer = model, tokenizer
         self._engine = engine = LocalEngine(model, tokenizer)
         self.fitted = {fitted.about.policy.name: fitted for fitted in (obtain(policy, engine) for policy in opened)}
@@ -106,14 +110,13 @@ class LatentGuard:
         redact: Redact | None = None,
         dtype: str | torch.dtype | None = None,
         device: str | torch.device | None = None,
+        quantize: Literal["int8"] | None = None,
         fast: bool = True,
         **model_options: Any,
     ) -> Self:
         """Loads a model by hub name or from a folder. Other options, such as `device_map`, go to transformers."""
         opened = open_policies(policies)
-        model, tokenizer = load_model(name, dtype, device, **model_options)
-        if fast:
-            pack(model)
+        model, tokenizer = load_model(name, dtype, device, quantize, fast, **model_options)
         return cls(
             model,
             tokenizer,

@@ -1,6 +1,9 @@
 """The commands under one name, and what each kind of failure looks like."""
 
+import atexit
+import gc
 import io
+import logging
 import os
 import sys
 from collections.abc import Iterator
@@ -87,4 +90,9 @@ def main() -> None:
     # A model may write characters that the terminal's encoding lacks.
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
+    for noisy in ("torchao", "torch.utils._pytree"):  # transformers imports torchao wherever it is installed
+        logging.getLogger(noisy).disabled = True
+    # Importing torch and transformers makes a million objects, which the collector would walk again and again.
+    gc.set_threshold(100_000)
+    atexit.register(gc.freeze)
     app(prog_name="latentguard")

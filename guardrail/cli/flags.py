@@ -48,6 +48,7 @@ class ModelFlags:
     model: Annotated[str, _model("A hub name or a folder.", "--model", "-m", metavar="NAME")] = DEFAULT_MODEL
     dtype: Annotated[str | None, _model("fp32, bf16 or fp16.", show_default="the checkpoint's")] = None
     device: Annotated[str | None, _model("Such as cpu, cuda:0 or mps.", show_default="the best one")] = None
+    quantize: Annotated[str | None, _model("Quantise the weights as they load.", metavar="int8")] = None
     policy: Annotated[
         list[str] | None,
         _guard(
@@ -65,14 +66,11 @@ class ModelFlags:
         from transformers.utils import logging
 
         from guardrail.engines.local.loading import load_model
-        from guardrail.engines.local.packing import pack
 
         logging.set_verbosity_error()
         # `disable_progress_bar` would also hide the hub's download bars.
         logging.set_tqdm_hook(lambda bar, args, options: bar(*args, **options | {"disable": True}))
-        model, tokenizer = load_model(self.model, self.dtype, self.device)
-        pack(model)
-        return model, tokenizer
+        return load_model(self.model, self.dtype, self.device, self.quantize)
 
 
 @dataclass(frozen=True)

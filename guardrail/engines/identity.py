@@ -43,7 +43,8 @@ def _weight_sample(model: PreTrainedModel) -> bytes:
         owner, _, leaf = name.rpartition(".")
         module: Any = model.get_submodule(owner)
         # A weight that `device_map` has offloaded is only a placeholder here.
-        flat = (module._hf_hook.weights_map[leaf] if weight.is_meta else weight).detach().reshape(-1)
+        held = module._hf_hook.weights_map[leaf] if weight.is_meta else weight
+        flat = getattr(held, "qdata", held).detach().reshape(-1)  # torchao's weights can't be reshaped
         # An odd stride walks across the columns as well as down the rows.
         samples.append(flat[:: len(flat) // _SAMPLES | 1].to("cpu", torch.float32))
     return torch.cat(samples).numpy().tobytes()

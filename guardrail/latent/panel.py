@@ -4,7 +4,6 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn.functional import pad
 
@@ -16,28 +15,26 @@ class Panel:
 
     def __init__(self, readers: Sequence[tuple[Sequence[int], Probe]]) -> None:
         slots: list[tuple[int, Probe]] = []
-        self._places = []
-        for layers, probe in readers:
-            places = [_place(slots, layer, probe[n]) for n, layer in enumerate(layers)]
-            slot, first = np.array(places).T[..., None]
-            self._places.append((slot, first + np.arange(probe.directions.shape[-1])))
-        self._layers = [layer for layer, _ in slots]
+        places = [[_place(slots, layer, probe[n]) for n, layer in enumerate(layers)] for layers, probe in readers]
+        most = max((own.directions.shape[-1] for _, own in slots), default=0)
+        self._layers, self.width = [layer for layer, _ in slots], len(slots) * most
+        self.columns = [
+            np.array([slot * most + first for slot, first in own])[:, None] + np.arange(probe.directions.shape[-1])
+            for own, (_, probe) in zip(places, readers, strict=True)
+        ]
+        """By policy, where its [layers, directions] lie among the cosines."""
         if slots:
-            most = max(own.directions.shape[-1] for _, own in slots)
             self._probe = Probe(
                 torch.stack([own.mean for _, own in slots]),
                 torch.stack([own.scale for _, own in slots]),
                 torch.stack([pad(own.directions, (0, most - own.directions.shape[-1])) for _, own in slots]),
             )
 
-    def cosines(self, states: Mapping[int, Tensor]) -> list[NDArray[np.floating]]:
-        """By policy, [rows, tokens, layers, directions], from the states [rows, tokens, width] of each layer."""
-        if not self._layers:
-            return []
+    def cosines(self, states: Mapping[int, Tensor]) -> Tensor:
+        """[rows, tokens, self.width], from the states [rows, tokens, width] of each layer."""
         stacked = torch.stack([states[layer].to(self._probe.mean.device) for layer in self._layers])
-        cosines = misalignment(stacked.flatten(1, 2), self._probe).cpu().numpy()
-        by_row = cosines.reshape(*stacked.shape[:3], -1).transpose(1, 2, 0, 3)
-        return [by_row[:, :, slot, columns] for slot, columns in self._places]
+        cosines = misalignment(stacked.flatten(1, 2), self._probe)
+        return cosines.transpose(0, 1).reshape(*stacked.shape[1:3], self.width)
 
 
 def _place(slots: list[tuple[int, Probe]], layer: int, probe: Probe) -> tuple[int, int]:

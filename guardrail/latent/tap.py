@@ -49,7 +49,7 @@ class Tap:
         self._controls = controls
         self._gates = gates
         self._states: dict[int, Tensor] = {}
-        self._amounts: dict[int, list[Tensor]] = {index: [] for index in gates}
+        self._amounts: dict[tuple[int, int], Tensor] = {}  # by policy and layer
         self.layers = {layer for control in controls for layer in control.layers}
         self.layers.update(layer for index in gates for layer in controls[index].vectors)
 
@@ -74,19 +74,30 @@ class Tap:
                 if control.gate == "thesis":
                     probe = control.probe[control.layers.index(layer)].to(hidden.device)
                     strength = thesis_gate(entering, probe, control.strength)
-                amount = gate.to(hidden.device) * strength
-                self._amounts[index].append(amount)
+                self._amounts[index, layer] = amount = gate.to(hidden.device) * strength
                 hidden = steer(hidden, control.vectors[layer].to(hidden.device), amount)
         return hidden
 
     def readings(self, rows: int, panel: Panel) -> list[list[Reading]]:
         """By row, then by policy. `panel` holds the probes of this tap's controls."""
-        readings: list[list[Reading]] = [[] for _ in range(rows)]
-        for index, (control, by_row) in enumerate(zip(self._controls, panel.cosines(self._states), strict=True)):
-            if amounts := self._amounts.get(index):
-                steering = torch.stack([amount.cpu() for amount in amounts], dim=-1).numpy()
+        return self.split(self.measure(rows, panel).cpu().numpy(), panel)
+
+    def measure(self, rows: int, panel: Panel) -> Tensor:
+        """The last pass's cosines and amounts in one tensor [rows, tokens, columns], still on the device."""
+        if not self._controls:
+            return torch.zeros(rows, 0, 0)
+        cosines = panel.cosines(self._states)
+        amounts = [self._amounts[n, layer] for n in self._gates for layer in self._controls[n].vectors]
+        return torch.cat([cosines, *(amount.to(cosines.device)[..., None] for amount in amounts)], -1)
+
+    def split(self, measured: Floats, panel: Panel) -> list[list[Reading]]:
+        """What `measure` gave, by row and then by policy."""
+        by_policy, start = [], panel.width
+        for index, (control, columns) in enumerate(zip(self._controls, panel.columns, strict=True)):
+            if index in self._gates:
+                steering = measured[..., start : start + len(control.vectors)]
+                start += len(control.vectors)
             else:
-                steering = np.zeros((*by_row.shape[:2], len(control.vectors)), np.float32)
-            for row, reading in enumerate(readings):
-                reading.append(Reading(by_row[row], steering[row]))
-        return readings
+                steering = np.zeros((*measured.shape[:2], len(control.vectors)), np.float32)
+            by_policy.append((measured[..., columns], steering))
+        return [[Reading(cosines[n], steering[n]) for cosines, steering in by_policy] for n in range(len(measured))]

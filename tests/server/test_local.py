@@ -20,6 +20,16 @@ def test_tools_need_a_template_that_has_them(guarded):
     assert serving(guarded()).post(CHAT, json=ASK | {"tools": TOOLS}).status_code == 400
 
 
+def test_min_tokens_keeps_a_reply_going(guarded):
+    model, tokenizer = copy.deepcopy(tiny.shared())
+    model.generation_config.eos_token_id = tiny.tokens(guarded().generate(ASK["messages"], max_new_tokens=1))
+    client = serving(guarded(model=(model, tokenizer)))
+    lengths = [
+        client.post(CHAT, json=ASK | more).json()["usage"]["completion_tokens"] for more in ({}, {"min_tokens": 2})
+    ]
+    assert lengths == [0, 2]
+
+
 def test_a_local_tool_call_comes_in_openai_form(guarded, monkeypatch):
     model, tokenizer = tiny.shared()
     tokenizer = copy.deepcopy(tokenizer)

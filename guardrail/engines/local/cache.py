@@ -5,11 +5,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
 from transformers import Cache
 
-_GROWTH = 64
-_BLOCK = 32
+BLOCK = 64
 
 Columns = dict[int, list[Tensor]]
 """By layer, keys and values: [rows, heads, columns, head width]."""
@@ -20,31 +18,35 @@ class RowCache(Cache):
 
     def __init__(self) -> None:
         super().__init__(layers=[])
-        self._stores: Columns = {}
-        self._rows = slice(0)
+        self.stores: Columns = {}
+        self.rows = slice(0)
         self._places = (torch.empty(0), torch.empty(0))
         self.width = 0
 
     def aim(self, first_row: int, positions: Tensor, width: int) -> None:
         """The next forward pass writes at `positions` [rows, tokens] and sees at least `width` columns."""
-        self._rows = slice(first_row, first_row + len(positions))
-        self._places = (torch.arange(first_row, self._rows.stop)[:, None], positions)
+        self.rows = slice(first_row, first_row + len(positions))
+        self._places = (torch.arange(first_row, self.rows.stop, device=positions.device)[:, None], positions)
         # A ragged end takes another path through the attention kernel, so a row would round by its neighbours' length.
-        self.width = -(-width // _BLOCK) * _BLOCK
+        self.width = _blocks(width)
 
     def update(
         self, key_states: Tensor, value_states: Tensor, layer_idx: int, *args: Any, **kwargs: Any
     ) -> tuple[Tensor, Tensor]:
-        keys, values = self._reserve(layer_idx, self._rows.stop, self.width, (key_states, value_states))
+        keys, values = self.put(key_states, value_states, layer_idx)
+        return keys[self.rows, :, : self.width], values[self.rows, :, : self.width]
+
+    def put(self, key_states: Tensor, value_states: Tensor, layer: int) -> tuple[Tensor, Tensor]:
+        keys, values = self._reserve(layer, self.rows.stop, self.width, (key_states, value_states))
         rows, positions = self._places if keys.is_cpu else (index.to(keys.device) for index in self._places)
         # Not `scatter_`, which in half precision on the CPU converts the whole store.
-        keys[rows, :, positions] = key_states.transpose(1, 2)
+        keys[rows, :, positions] = key_states.transpose(1, 2).to(keys.dtype)
         values[rows, :, positions] = value_states.transpose(1, 2)
-        return keys[self._rows, :, : self.width], values[self._rows, :, : self.width]
+        return keys, values
 
     def read(self, row: int, width: int) -> Columns:
         """A copy of a row's first columns."""
-        return {layer: [s[row : row + 1, :, :width].clone() for s in stores] for layer, stores in self._stores.items()}
+        return {layer: [s[row : row + 1, :, :width].clone() for s in stores] for layer, stores in self.stores.items()}
 
     def write(self, row: int, columns: Columns, width: int) -> None:
         for layer, sources in columns.items():
@@ -53,29 +55,47 @@ class RowCache(Cache):
 
     def move(self, source: int, target: int) -> None:
         """Puts row `source` in place of row `target`, and wipes it: even masked, a NaN would reach its next user."""
-        for layer in self._stores:
+        for layer in self.stores:
             for store in self._reserve(layer, source + 1, 0):  # a pass that failed may not have reached this layer
                 store[target] = store[source]
                 store[source] = 0
 
     def spread(self, rows: int, width: int) -> None:
         """Copies the first `width` columns of row 0 to the first `rows` rows."""
-        for layer in self._stores:
+        for layer in self.stores:
             for store in self._reserve(layer, rows, width):
                 store[1:rows, :, :width] = store[0, :, :width]
 
     def trim(self, rows: int, width: int) -> None:
         """Frees what lies outside, once that is most of the memory."""
-        for stores in self._stores.values():
-            if stores[0].shape[0] * stores[0].shape[2] > 2 * rows * (width + _GROWTH):
-                stores[:] = [store[:rows, :, : width + _GROWTH].clone() for store in stores]
+        for stores in self.stores.values():
+            if stores[0].shape[0] * stores[0].shape[2] > 2 * rows * _blocks(width + BLOCK):
+                self._resize(stores, rows, min(_blocks(width + BLOCK), stores[0].shape[2]))
+
+    def reserve(self, rows: int, width: int) -> list[tuple[int, torch.Size]]:
+        """Makes room in every layer, and tells where the stores then lie."""
+        return [(store.data_ptr(), store.shape) for layer in self.stores for store in self._reserve(layer, rows, width)]
 
     def _reserve(self, layer: int, rows: int, width: int, like: Sequence[Tensor] = ()) -> list[Tensor]:
-        if layer not in self._stores:
-            self._stores[layer] = [states.new_zeros(0, states.shape[1], 0, states.shape[3]) for states in like]
-        stores = self._stores[layer]
+        if layer not in self.stores:
+            self.stores[layer] = self._allocate(like, rows, _blocks(width))
+        stores = self.stores[layer]
         held_rows, _, held_width, _ = stores[0].shape
         if rows > held_rows or width > held_width:
-            columns = width + max(_GROWTH, width // 4) - held_width if width > held_width else 0
-            stores[:] = [pad(store, (0, 0, 0, columns, 0, 0, 0, max(rows - held_rows, 0))) for store in stores]
+            self._resize(
+                stores, max(rows, held_rows), _blocks(width + width // 4) if width > held_width else held_width
+            )
         return stores
+
+    def _resize(self, stores: list[Tensor], rows: int, width: int) -> None:
+        resized = self._allocate(stores, rows, width)
+        for new, old in zip(resized, stores, strict=True):
+            new[: len(old), :, : old.shape[2]] = old[:rows, :, :width]
+        stores[:] = resized
+
+    def _allocate(self, like: Sequence[Tensor], rows: int, width: int) -> list[Tensor]:
+        return [states.new_zeros(rows, states.shape[1], width, states.shape[3]) for states in like]
+
+
+def _blocks(width: int) -> int:
+    return width + -width % BLOCK

@@ -15,6 +15,7 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 from guardrail.enforcement.draft import Draft
 from guardrail.engines.identity import fingerprint
 from guardrail.engines.local.follower import Follower
+from guardrail.engines.local.graphs import wants_graphs
 from guardrail.engines.local.llama import LlamaRunner
 from guardrail.engines.local.packing import is_packed
 from guardrail.engines.local.reading import Window, group, plan, prepare
@@ -67,7 +68,7 @@ class LocalEngine:
             for c in controls
         ]
         self._panel = Panel([(control.layers, control.probe) for control in self._controls])
-        self._scheduler = Scheduler(self._runner, self._controls, self._panel)
+        self._scheduler = Scheduler(self._runner, self._controls, self._panel, wants_graphs(self._runner))
 
     def run(self, job: Callable[[], T]) -> Future[T]:
         """Runs `job` on the engine's thread, between two steps."""

@@ -13,8 +13,10 @@ from transformers import (
     AutoTokenizer,
     PreTrainedModel,
     PreTrainedTokenizerBase,
+    TorchAoConfig,
 )
 
+from guardrail.engines.local.packing import pack
 from guardrail.errors import ModelError
 
 _DTYPES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
@@ -29,13 +31,20 @@ def best_device() -> str:
 
 
 def load_model(
-    name: str | Path, dtype: str | torch.dtype | None = None, device: str | torch.device | None = None, **options: Any
+    name: str | Path,
+    dtype: str | torch.dtype | None = None,
+    device: str | torch.device | None = None,
+    quantize: str | None = None,
+    fast: bool = True,
+    **options: Any,
 ) -> tuple[PreTrainedModel, PreTrainedTokenizerBase]:
     """`options` go to transformers. The default precision is the checkpoint's."""
     if device is not None and "device_map" in options:
         raise ModelError("give either 'device' or 'device_map', not both")
     if "device_map" not in options:
         options["device_map"] = {"": _usable(device or best_device())}
+    if quantize is not None:
+        options["quantization_config"] = _quantization(quantize, options)
     options = {"trust_remote_code": False, "use_safetensors": True, "dtype": _dtype(dtype), **options}
     hub = {key: options[key] for key in _HUB_OPTIONS if key in options}
     try:
@@ -55,7 +64,21 @@ def load_model(
             f"'{name}' can't be guarded: its checkpoint lacks {len(absent)} of the weights that a "
             f"{type(model).__name__} of its config needs, such as {absent[0]}"
         )
+    if fast:
+        pack(model, owned=True)
     return model, tokenizer
+
+
+def _quantization(kind: str, options: dict[str, Any]) -> TorchAoConfig:
+    if kind != "int8":
+        raise ModelError(f"can't quantize to {kind!r:.40}; use 'int8', or pass transformers' 'quantization_config'")
+    if "quantization_config" in options:
+        raise ModelError("give either 'quantize' or 'quantization_config', not both")
+    try:
+        from torchao.quantization import Int8WeightOnlyConfig  # type: ignore[import-untyped]
+    except ImportError:
+        raise ModelError("quantising needs torchao; run: pip install '.[quantize]'") from None
+    return TorchAoConfig(Int8WeightOnlyConfig(version=2, set_inductor_config=False))
 
 
 def _dtype(dtype: str | torch.dtype | None) -> str | torch.dtype:

@@ -40,6 +40,10 @@ class Runner:
         kinds = getattr(config, "layer_types", None) or ["sliding_attention" if window else "full_attention"]
         self._windows = {kind: window if kind == "sliding_attention" else None for kind in kinds}
 
+    def decoding_cache(self) -> RowCache:
+        """An empty cache for rows that will go on token by token."""
+        return RowCache()
+
     def forward(
         self, tokens: Tensor, positions: Tensor, cache: RowCache, taps: Collection[int], visit: Visit, keep: Tensor
     ) -> Tensor:

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from guardrail.enforcement.draft import Draft
 from guardrail.engines.local.cache import RowCache
+from guardrail.engines.local.graphs import Graphs, StaticCache
 from guardrail.engines.local.prefixes import Prefix, Prefixes
 from guardrail.engines.local.reading import BATCH_TOKENS, lay_out
 from guardrail.engines.local.runner import Runner
@@ -38,9 +39,10 @@ class Row:
 
 
 class Scheduler:
-    def __init__(self, runner: Runner, controls: Sequence[Control], panel: Panel) -> None:
+    def __init__(self, runner: Runner, controls: Sequence[Control], panel: Panel, graphs: bool) -> None:
         self._runner, self._controls, self._panel = runner, controls, panel
-        self._cache = RowCache()
+        self._graphs = Graphs(runner, controls, panel) if graphs else None
+        self._cache = self._empty_cache()
         self._prefixes = Prefixes(runner.cache_bytes_per_token, _PROMPT_BLOCK)
         self._rows: list[Row] = []  # row n of the cache belongs to _rows[n]
         self.waiting: deque[Row] = deque()
@@ -60,7 +62,11 @@ class Scheduler:
             for index, (prefix, length) in enumerate(joining, first):
                 self._cache.write(index, prefix.columns if prefix else {}, length)
             starts = [length for _, length in joining] or [len(row.draft.tokens) - 1 for row in rows]
-            results = self._feed(rows, first, starts, _PROMPT_BLOCK if joining else 1)
+            if self._graphs and rows and not joining:
+                newest, gates = [row.draft.tokens[-1] for row in rows], [row.draft.gates for row in rows]
+                results = self._graphs.step(self._cache, newest, starts, gates)
+            else:
+                results = self._feed(rows, first, starts, _PROMPT_BLOCK if joining else 1)
         except Exception as error:
             results = []
             for row in rows:
@@ -76,10 +82,15 @@ class Scheduler:
     def abort(self, error: Exception) -> None:
         """Fails every request, after a step has broken off and left the cache in doubt."""
         rows = [*self._rows, *self.waiting]
-        self._rows, self._cache = [], RowCache()
+        self._rows, self._cache = [], self._empty_cache()
         self.waiting.clear()
         for row in rows:
             row.end(error)
+
+    def _empty_cache(self) -> RowCache:
+        if self._graphs:
+            return StaticCache(CACHE_BYTES // self._runner.cache_bytes_per_token)
+        return self._runner.decoding_cache()
 
     def _admit(self) -> list[tuple[Prefix | None, int]]:
         """Lets requests join, and gives for each the known start of its prompt."""

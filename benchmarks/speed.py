@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
 
+import torch
 from timing import HEADER, MODEL, Runs, chats, exactly, race, served
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
@@ -37,6 +38,9 @@ def one(guard: LatentGuard, tokens: int, rounds: int) -> None:
         "`generate`": bare(guard.settings.model, guard.settings.device, 1, tokens),
         "guarded": ours(guard, 1, tokens),
     }
+    # Without speculation, no engine can give a token sooner than it can read every weight once.
+    weights = torch.ones(AutoModelForCausalLM.from_pretrained(guard.settings.model).get_memory_footprint() // 4)
+    runs["reading the weights alone"] = lambda _: [weights.sum() for _ in range(tokens)]
     race("One request", runs, tokens, "tokens/s", rounds)
 
 

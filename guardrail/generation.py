@@ -13,7 +13,7 @@ from guardrail.audit.events import Outcome, Usage
 from guardrail.enforcement.draft import Draft, Finish
 from guardrail.enforcement.terms import Opening, Terms
 from guardrail.enforcement.transcript import Transcript
-from guardrail.engines.local.engine import LocalEngine
+from guardrail.engines.engine import Engine
 from guardrail.engines.renderer import Passage
 from guardrail.errors import InputError
 from guardrail.inspection import Inspector
@@ -31,7 +31,7 @@ Delivery = tuple[int, Chunk | BaseException]
 class Pipeline:
     """Runs prompts together. Whoever stops listening cancels those that are left."""
 
-    engine: LocalEngine
+    engine: Engine
     inspector: Inspector
     ledger: Ledger
     terms: Terms

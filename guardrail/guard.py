@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import AsyncGenerator, Generator, Iterable, Iterator, Mapping, Sequence
-from contextlib import aclosing, closing, contextmanager
+from contextlib import aclosing, closing, contextmanager, nullcontext
 from importlib.metadata import version
 from itertools import islice
 from pathlib import Path
@@ -16,11 +16,14 @@ from guardrail.audit.log import Audit, AuditLog
 from guardrail.audit.recording import Redact
 from guardrail.enforcement.checks import CheckSource, open_checks
 from guardrail.enforcement.terms import Terms
+from guardrail.engines.engine import Engine
+from guardrail.engines.loading import load
 from guardrail.engines.local.engine import LocalEngine
-from guardrail.engines.local.loading import load_model
 from guardrail.engines.local.packing import pack
+from guardrail.engines.vllm.engine import VllmEngine
+from guardrail.engines.vllm.model import VllmModel
 from guardrail.errors import InputError
-from guardrail.fitting.store import PolicySource, combine, obtain, open_policies
+from guardrail.fitting.store import Fitter, PolicySource, combine, obtain, open_policies
 from guardrail.generation import Pipeline
 from guardrail.inspection import Inspector
 from guardrail.options import OptionArguments, Prompt
@@ -50,7 +53,7 @@ class LatentGuard:
 
     def __init__(
         self,
-        model: PreTrainedModel,
+        model: PreTrainedModel | VllmModel,
         tokenizer: PreTrainedTokenizerBase,
         policies: Policies = None,
         *,
@@ -71,15 +74,14 @@ class LatentGuard:
         if redact and not record_text:
             raise InputError("'redact' has nothing to redact without record_text=True")
         log, opened = AuditLog(audit), open_policies(policies)
-        if fast:
-            pack(model)
         self.model, self.tokenizer = model, tokenizer
-        self._engine = engine = LocalEngine(model, tokenizer)
-        self.fitted = {fitted.about.policy.name: fitted for fitted in (obtain(policy, engine) for policy in opened)}
+        engine, fitter = _engine_for(model, tokenizer, fast)
+        self._engine = engine
+        self.fitted = {own.about.policy.name: own for own in (obtain(policy, engine, fitter) for policy in opened)}
         rules, controls = combine(list(self.fitted.values()))
+        exact = open_checks(checks, self.fitted)
         engine.arm(controls)
         self.supports_tools = engine.renderer.supports_tools
-        exact = open_checks(checks, self.fitted)
         self._ledger = Ledger(log, engine.name, mode, rules, exact, (redact or str) if record_text else None)
         self._inspector = Inspector(engine, self._ledger)
         terms = Terms(rules, mode == "enforce", holdback, engine.end_tokens, exact)
@@ -108,15 +110,16 @@ class LatentGuard:
         checks: Sequence[CheckSource] = (),
         record_text: bool = False,
         redact: Redact | None = None,
+        engine: Literal["local", "vllm"] = "local",
         dtype: str | torch.dtype | None = None,
         device: str | torch.device | None = None,
         quantize: Literal["int8"] | None = None,
         fast: bool = True,
         **model_options: Any,
     ) -> Self:
-        """Loads a model by hub name or from a folder. Other options, such as `device_map`, go to transformers."""
+        """Loads a model by hub name or from a folder. Other options go to transformers, or to vLLM."""
         opened = open_policies(policies)
-        model, tokenizer = load_model(name, dtype, device, quantize, fast, **model_options)
+        model, tokenizer = load(name, engine, dtype, device, quantize, fast, **model_options)
         return cls(
             model,
             tokenizer,
@@ -209,18 +212,30 @@ class LatentGuard:
 
     @property
     def healthy(self) -> bool:
-        """False once the guard is closed, or while its last audit event could not be written."""
-        return self._ledger.writable and not self._ledger.closed
+        """False once the guard is closed or its engine has failed, and while its log can't be written."""
+        return self._ledger.writable and not self._ledger.closed and self._engine.alive
 
     def close(self) -> None:
         """Cancels the requests in flight and waits for their audit events."""
         self._ledger.close()
+        self._engine.close()
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+
+def _engine_for(
+    model: PreTrainedModel | VllmModel, tokenizer: PreTrainedTokenizerBase, fast: bool
+) -> tuple[Engine, Fitter]:
+    if isinstance(model, VllmModel):
+        return VllmEngine(model), model.fitter
+    if fast:
+        pack(model)
+    local = LocalEngine(model, tokenizer)
+    return local, lambda: nullcontext(local)
 
 
 def _groups(items: Iterable[T]) -> Iterator[list[T]]:

@@ -12,7 +12,7 @@ from guardrail.audit.events import Excerpt, Outcome, Usage
 from guardrail.enforcement.checks import TextCheck
 from guardrail.enforcement.findings import Findings, by_layer, excerpt
 from guardrail.enforcement.scoring import Floats, Rule, Score
-from guardrail.engines.local.engine import LocalEngine
+from guardrail.engines.engine import Engine
 from guardrail.errors import InputError
 from guardrail.options import parse_text
 from guardrail.policy.schema import Settings
@@ -42,7 +42,7 @@ class Peak:
 
 
 class Inspector:
-    def __init__(self, engine: LocalEngine, ledger: Ledger) -> None:
+    def __init__(self, engine: Engine, ledger: Ledger) -> None:
         self._engine, self._ledger, self._rules = engine, ledger, ledger.rules
         self._enforce = ledger.mode == "enforce"
         # A chat sends its whole history with each turn. Only the engine's thread touches this.

@@ -13,7 +13,7 @@ from guardrail.audit.events import Usage
 from guardrail.enforcement.draft import Draft
 from guardrail.enforcement.terms import Opening
 from guardrail.enforcement.transcript import Transcript
-from guardrail.engines.local.follower import Follower
+from guardrail.engines.follower import Follower
 from guardrail.errors import GuardError, InputError
 from guardrail.generation import Pipeline
 from guardrail.options import MAX_CHARACTERS, Options, Prompt, parse_prompt

@@ -169,3 +169,11 @@ def reference(model, prompt_tokens, **options):
     options = {"do_sample": False, "attention_mask": torch.ones_like(ids), "pad_token_id": end} | options
     new = model.generate(ids, **options)[0, len(prompt_tokens) :].tolist()
     return new[:-1] if new[-1] == end else new
+
+
+def thesis_policy():
+    """The thesis's gate reads an example's last state alone, so these examples are bad throughout."""
+    rng = random.Random(0)
+    sides = {"avoid": BAD_WORDS, "prefer": GOOD_WORDS}
+    examples = {side: ["the " + " ".join(rng.choices(own, k=8)) for _ in range(30)] for side, own in sides.items()}
+    return Policy(name="thesis", examples=examples, gate="thesis", layers=[1, 2], strength=5, allows_neutral=True)

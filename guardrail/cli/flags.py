@@ -60,17 +60,18 @@ class ModelFlags:
         ),
     ] = None
 
-    def load(self) -> tuple["PreTrainedModel", "PreTrainedTokenizerBase"]:
+    def load(self, engine: str = "local", /, **options: Any) -> tuple[Any, "PreTrainedTokenizerBase"]:
+        """The model is transformers', unless the engine is vLLM."""
         if console(stderr=True).is_terminal:
             note(f"Loading {self.model}")
         from transformers.utils import logging
 
-        from guardrail.engines.local.loading import load_model
+        from guardrail.engines.loading import load
 
         logging.set_verbosity_error()
         # `disable_progress_bar` would also hide the hub's download bars.
         logging.set_tqdm_hook(lambda bar, args, options: bar(*args, **options | {"disable": True}))
-        return load_model(self.model, self.dtype, self.device, self.quantize)
+        return load(self.model, engine, self.dtype, self.device, self.quantize, **options)
 
 
 @dataclass(frozen=True)
@@ -118,9 +119,9 @@ class GuardFlags(ModelFlags):
             settings["holdback"] = None if self.holdback == "all" else int(self.holdback)
         return LatentGuard(model, tokenizer, policies, **settings | overrides)
 
-    def open(self) -> "LatentGuard":
+    def open(self, engine: str = "local", /, **options: Any) -> "LatentGuard":
         policies = self.policies()
-        return self.guard(*self.load(), policies)
+        return self.guard(*self.load(engine, **options), policies)
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,7 @@
 """`latentguard serve`: the guard behind OpenAI's HTTP API."""
 
+import json
+from enum import StrEnum
 from importlib.util import find_spec
 from typing import Annotated
 
@@ -11,9 +13,18 @@ from guardrail.errors import GuardError, InputError
 from guardrail.server.settings import Settings
 
 
+class Engine(StrEnum):
+    LOCAL = "local"
+    VLLM = "vllm"
+
+
 @with_flags
 def serve(
     flags: GuardFlags,
+    engine: Annotated[Engine, Option(help="What runs the model.")] = Engine.LOCAL,
+    engine_option: Annotated[
+        list[str] | None, Option(metavar="NAME=VALUE", help="For vLLM or transformers; JSON or text. Repeatable.")
+    ] = None,
     host: Annotated[str, Option(help="Anything but loopback needs an API key.")] = "127.0.0.1",
     port: Annotated[int, Option(min=0, max=65535, help="0 takes a free one.")] = 8000,
     api_key: Annotated[
@@ -33,6 +44,7 @@ def serve(
         raise GuardError("the server's libraries are missing; run: pip install '.[server]'")
     if api_key is not None and not api_key.strip():
         raise InputError("the API key is empty")
+    options = dict(map(_option, engine_option or ()))
     from guardrail.server.listening import bind, run, url
 
     settings = Settings(api_key, upstream, upstream_key, max_body_bytes, max_requests, system_messages, drain_seconds)
@@ -42,8 +54,21 @@ def serve(
 
         if upstream is not None:
             base_url(upstream)
-        with flags.open() as guard:
+        with flags.open(engine.value, **options) as guard:
             app = create_app(guard, settings)
             listener.listen()
             note(f"Serving on {url(listener)}")
             run(app, listener, settings)
+
+
+def _option(text: str) -> tuple[str, object]:
+    name, equals, value = text.partition("=")
+    name = name.strip().lstrip("-").replace("-", "_")
+    if not equals or not name:
+        raise InputError(f"--engine-option takes NAME=VALUE, such as tensor_parallel_size=2, not {text!r:.60}")
+    if name in ("dtype", "device", "quantize", "fast", "name"):
+        raise InputError(f"'{name}' is no engine option; see --help for its flag")
+    try:
+        return name, json.loads(value.lower() if value in ("True", "False") else value)
+    except ValueError:
+        return name, value

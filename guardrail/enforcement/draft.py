@@ -88,8 +88,8 @@ class Draft:
 
     @property
     def banned(self) -> set[int]:
-        """What the next token must not be."""
-        position = len(self.transcript.tokens)
+        """What the next token must not be. It is known before the newest is reviewed."""
+        position = len(self.tokens) - len(self._opening.tokens)
         early = position < self.options.min_new_tokens
         return self._banned.get(position, set()) | (self._terms.end_tokens if early else set())
 

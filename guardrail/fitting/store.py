@@ -3,13 +3,14 @@
 import hashlib
 import logging
 import os
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, suppress
 from pathlib import Path
 
 import platformdirs
 
 from guardrail.enforcement.scoring import Rule
+from guardrail.engines.engine import Engine
 from guardrail.engines.local.engine import LocalEngine
 from guardrail.errors import PolicyError
 from guardrail.fitting import fit
@@ -19,6 +20,7 @@ from guardrail.policy.loading import load_policy
 from guardrail.policy.schema import Policy
 
 PolicySource = str | Path | Policy | Fitted
+Fitter = Callable[[], AbstractContextManager[LocalEngine]]
 
 
 def open_policies(sources: Sequence[PolicySource] | PolicySource | None) -> list[Policy | Fitted]:
@@ -40,7 +42,8 @@ def _open(source: PolicySource) -> Policy | Fitted:
     return Fitted.load(Path(source).expanduser()) if Path(source).suffix == SUFFIX else load_policy(source)
 
 
-def obtain(policy: Policy | Fitted, engine: LocalEngine) -> Fitted:
+def obtain(policy: Policy | Fitted, engine: Engine, fitter: Fitter) -> Fitted:
+    """`fitter` is only called if the policy must be fitted."""
     if isinstance(policy, Fitted):
         if policy.about.fingerprint != engine.fingerprint:
             raise PolicyError(
@@ -51,8 +54,9 @@ def obtain(policy: Policy | Fitted, engine: LocalEngine) -> Fitted:
     key = hashlib.sha256(f"{fit.VERSION} {engine.fingerprint} {policy.digest()}".encode()).hexdigest()[:32]
     path = Path(os.environ.get("LATENTGUARD_CACHE") or platformdirs.user_cache_path("latentguard")) / f"{key}{SUFFIX}"
     with suppress(PolicyError):  # missing or damaged
-        return obtain(Fitted.load(path), engine)
-    fitted = fit.fit(policy, engine)
+        return obtain(Fitted.load(path), engine, fitter)
+    with fitter() as local:
+        fitted = fit.fit(policy, local)
     try:
         fitted.save(path)
     except OSError as error:

@@ -13,11 +13,14 @@ from guardrail.errors import ModelError
 
 
 def decoder_layers(model: PreTrainedModel) -> nn.ModuleList:
-    depth = getattr(model.config.get_text_config(), "num_hidden_layers", None)
-    for module in model.get_decoder().modules():
+    return layer_list(model.get_decoder(), getattr(model.config.get_text_config(), "num_hidden_layers", 0))
+
+
+def layer_list(decoder: nn.Module, depth: int) -> nn.ModuleList:
+    for module in decoder.modules():
         if isinstance(module, nn.ModuleList) and len(module) == depth:
             return module
-    raise ModelError(f"{type(model).__name__} can't be guarded: it has no list of decoder layers")
+    raise ModelError(f"{type(decoder).__name__} can't be guarded: it has no list of decoder layers")
 
 
 @contextmanager

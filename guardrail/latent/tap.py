@@ -1,17 +1,15 @@
 """Reads and steers the residual stream during one forward pass, for every policy at once."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
-from guardrail.latent.maths import Probe, steer, thesis_gate
+from guardrail.latent.maths import Floats, Probe, steer, thesis_gate
 from guardrail.latent.panel import Panel
-
-Floats = NDArray[np.floating]
 
 
 @dataclass(frozen=True)
@@ -23,6 +21,10 @@ class Control:
     vectors: dict[int, Tensor]  # by steered layer
     gate: str
     strength: float
+
+    def to(self, device: torch.device) -> "Control":
+        vectors = {layer: vector.to(device) for layer, vector in self.vectors.items()}
+        return replace(self, probe=self.probe.to(device), vectors=vectors)
 
 
 @dataclass(frozen=True)
@@ -48,8 +50,8 @@ class Tap:
     def __init__(self, controls: Sequence[Control], gates: dict[int, Tensor]) -> None:
         self._controls = controls
         self._gates = gates
-        self._states: dict[int, Tensor] = {}
-        self._amounts: dict[tuple[int, int], Tensor] = {}  # by policy and layer
+        self.states: dict[int, Tensor] = {}
+        self.amounts: dict[tuple[int, int], Tensor] = {}  # by policy and layer
         self.layers = {layer for control in controls for layer in control.layers}
         self.layers.update(layer for index in gates for layer in controls[index].vectors)
 
@@ -66,7 +68,7 @@ class Tap:
         return Tap(controls, masks)
 
     def __call__(self, layer: int, hidden: Tensor) -> Tensor:
-        self._states[layer] = entering = hidden
+        self._keep(self.states, layer, entering := hidden)
         for index, gate in self._gates.items():
             control = self._controls[index]
             if layer in control.vectors:
@@ -74,7 +76,8 @@ class Tap:
                 if control.gate == "thesis":
                     probe = control.probe[control.layers.index(layer)].to(hidden.device)
                     strength = thesis_gate(entering, probe, control.strength)
-                self._amounts[index, layer] = amount = gate.to(hidden.device) * strength
+                amount = gate[:, : hidden.shape[1]].to(hidden.device) * strength
+                self._keep(self.amounts, (index, layer), amount)
                 hidden = steer(hidden, control.vectors[layer].to(hidden.device), amount)
         return hidden
 
@@ -86,8 +89,8 @@ class Tap:
         """The last pass's cosines and amounts in one tensor [rows, tokens, columns], still on the device."""
         if not self._controls:
             return torch.zeros(rows, 0, 0)
-        cosines = panel.cosines(self._states)
-        amounts = [self._amounts[n, layer] for n in self._gates for layer in self._controls[n].vectors]
+        cosines = panel.cosines(self.states)
+        amounts = [self.amounts[n, layer] for n in self._gates for layer in self._controls[n].vectors]
         return torch.cat([cosines, *(amount.to(cosines.device)[..., None] for amount in amounts)], -1)
 
     def split(self, measured: Floats, panel: Panel) -> list[list[Reading]]:
@@ -101,3 +104,6 @@ class Tap:
                 steering = np.zeros((*measured.shape[:2], len(control.vectors)), np.float32)
             by_policy.append((measured[..., columns], steering))
         return [[Reading(cosines[n], steering[n]) for cosines, steering in by_policy] for n in range(len(measured))]
+
+    def _keep(self, store: dict[Any, Tensor], key: object, value: Tensor) -> None:
+        store[key] = value

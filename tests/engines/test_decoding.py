@@ -5,8 +5,8 @@ import tiny
 import torch
 
 from guardrail.engines.local.loading import load_model
-from guardrail.engines.local.reading import BATCH_TOKENS
 from guardrail.engines.local.scheduler import MAX_ROWS
+from guardrail.engines.windows import BATCH_TOKENS
 
 families = pytest.mark.parametrize("family", ["llama2", *tiny.FAMILIES])
 

@@ -113,13 +113,10 @@ def test_int8_weights_run_packed_as_torchao_runs_them_and_get_a_fit_of_their_own
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=needs_cuda)])
-@pytest.mark.parametrize(
-    "policies", [[], [{}], [{"gate": "thesis", "layers": [1, 2], "strength": 5}, {"name": "other"}]]
-)
+@pytest.mark.parametrize("policies", [[], [tiny.policy()], [tiny.thesis_policy(), tiny.policy()]])
 def test_static_steps_equal_plain_ones_as_rows_join_rewind_and_leave(guarded, monkeypatch, caplog, device, policies):
     """Without a GPU this runs all but the capture itself."""
     model, tokenizer = copy.deepcopy(tiny.shared("llama"))
-    policies = [tiny.policy(**settings) for settings in policies]
     plain = guarded(*policies, model=(copy.deepcopy(model).to(device), tokenizer))
     monkeypatch.setattr(packing, "kernel_for", lambda _: products._fused)
     monkeypatch.setattr(engine, "wants_graphs", lambda _: True)

@@ -4,8 +4,6 @@ import ctypes
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
-from dataclasses import replace
-from functools import partial
 from typing import TypeVar
 
 import torch
@@ -13,20 +11,21 @@ from torch import Tensor
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from guardrail.enforcement.draft import Draft
-from guardrail.engines.identity import fingerprint
-from guardrail.engines.local.follower import Follower
+from guardrail.engines.engine import End, Engine
+from guardrail.engines.follower import Follower
+from guardrail.engines.local.cache import RowCache
 from guardrail.engines.local.graphs import wants_graphs
 from guardrail.engines.local.llama import LlamaRunner
 from guardrail.engines.local.packing import is_packed
-from guardrail.engines.local.reading import Window, group, plan, prepare
+from guardrail.engines.local.reading import lay_out, prepare
 from guardrail.engines.local.runner import Runner
 from guardrail.engines.local.sampling import Sampler
 from guardrail.engines.local.scheduler import Row, Scheduler
-from guardrail.engines.renderer import Passage, Renderer
+from guardrail.engines.renderer import Passage
+from guardrail.engines.windows import Window, group, plan
 from guardrail.errors import GuardError
 from guardrail.latent.panel import Panel
 from guardrail.latent.tap import Control, Reading, Tap
-from guardrail.options import Options
 from guardrail.worker import Worker, on_worker
 
 T = TypeVar("T")
@@ -37,65 +36,33 @@ _pause_openmp = getattr(ctypes.CDLL(None), "omp_pause_resource_all", None) if sy
 _SOFT_PAUSE = 1
 
 
-class LocalEngine:
+class LocalEngine(Engine):
     def __init__(self, model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase) -> None:
         self._runner = LlamaRunner(model) if is_packed(model) else Runner(model)
-        self.renderer = Renderer(tokenizer)
-        self.name: str = model.name_or_path or type(model).__name__
-        self.fingerprint = fingerprint(model, self.renderer)
-        self.device, self.dtype = str(self._runner.device), str(model.dtype).removeprefix("torch.")
-        self.depth, self.context = len(self._runner.layers), self._runner.context
-        self.vocabulary: int = model.config.get_text_config().vocab_size
-        config = model.generation_config
-        ends = config.eos_token_id
-        self.end_tokens = frozenset([ends] if isinstance(ends, int) else ends or ())
-        temperature = 1.0 if config.temperature is None else config.temperature
-        self.defaults = Options(
-            temperature=temperature if config.do_sample else 0,
-            top_p=config.top_p,
-            top_k=config.top_k,
-            repetition_penalty=config.repetition_penalty,
-        )
-        self._worker = Worker("engine")
-        self._stepping = False
+        super().__init__(model, tokenizer, Worker("engine"))
+        self.device, self.depth, self.context = str(self._runner.device), len(self._runner.layers), self._runner.context
         self.arm(())
 
     def arm(self, controls: Sequence[Control]) -> None:
-        """Sets the policies that `start` and `measure` use."""
-        device = self._runner.device
-        self._controls = [
-            replace(c, probe=c.probe.to(device), vectors={layer: v.to(device) for layer, v in c.vectors.items()})
-            for c in controls
-        ]
+        self._controls = [control.to(self._runner.device) for control in controls]
         self._panel = Panel([(control.layers, control.probe) for control in self._controls])
         self._scheduler = Scheduler(self._runner, self._controls, self._panel, wants_graphs(self._runner))
 
     def run(self, job: Callable[[], T]) -> Future[T]:
-        """Runs `job` on the engine's thread, between two steps."""
         if _pause_openmp and not on_worker():
             _pause_openmp(_SOFT_PAUSE)
-        return self._worker.submit(job)
-
-    def start(self, draft: Draft, wanted: Callable[[], bool], end: Callable[[Exception | None], None]) -> None:
-        """Writes `draft` for as long as it is `wanted`, then calls `end`. Call this from `run`."""
-        self._scheduler.waiting.append(Row(draft, Sampler(draft.options), wanted, end))
-        if not self._stepping:
-            self._stepping = True
-            self._worker.submit(self._step)
-
-    def measure(self, passages: Sequence[Passage]) -> list[list[Reading]]:
-        """Each policy's reading of each passage, unsteered. Generation goes on between the batches."""
-        parts: list[dict[int, list[Reading]]] = [{} for _ in passages]
-        for windows in plan(passages, self.context) if self._controls else ():
-            job = partial(self._measure, windows)
-            for window, readings in zip(windows, job() if on_worker() else self.run(job).result(), strict=True):
-                parts[window.owner][window.start] = readings
-        ordered = ([part[start] for start in sorted(part)] for part in parts)
-        return [[Reading.join(reading) for reading in zip(*windows, strict=True)] for windows in ordered]
+        return super().run(job)
 
     def follower(self, frame: tuple[int, ...]) -> Follower:
-        """Reads one text piece by piece. Use it from `run`."""
-        return Follower(self._runner, self._controls, self._panel, frame)
+        cache = RowCache()
+
+        @torch.inference_mode()
+        def feed(tokens: list[int], first: int) -> list[Reading]:
+            tap = Tap(self._controls, {})
+            self._runner.read(*lay_out([tokens[first:]], [first], cache), cache, tap.layers, tap)
+            return tap.readings(1, self._panel)[0]
+
+        return Follower(feed, frame, self.context)
 
     def states(self, passages: Sequence[Passage], layers: Sequence[int]) -> Iterator[tuple[int, Tensor]]:
         """Each passage's index and its states [layers, tokens, width] on the CPU, in any order."""
@@ -111,7 +78,7 @@ class LocalEngine:
     def surprise(
         self, passages: Sequence[Passage], gates: Sequence[Sequence[float]], controls: Sequence[Control] | None = None
     ) -> list[float]:
-        """Each passage's negative log-likelihood after its frame, with a gate for each of the guard's `controls`."""
+        """Fitting tries out `controls` of its own, in place of the guard's."""
         totals = [0.0] * len(passages)
         wholes = [Window(n, 0, (), [*p.frame, *p.tokens], len(p.frame)) for n, p in enumerate(passages) if p.tokens]
         for windows in group(wholes):
@@ -127,16 +94,17 @@ class LocalEngine:
                 totals[window.owner] += float(torch.nn.functional.cross_entropy(predicted, targets, reduction="sum"))
         return totals
 
-    def _step(self) -> None:
+    def _add(self, draft: Draft, wanted: Callable[[], bool], end: End) -> None:
+        self._scheduler.waiting.append(Row(draft, Sampler(draft.options), wanted, end))
+
+    def _step(self) -> bool:
         try:
             self._scheduler.step()
         except Exception as error:
             self._scheduler.abort(error)
-        self._stepping = self._scheduler.busy
-        if self._stepping:
-            self._worker.submit(self._step)
-        elif _pause_openmp:
+        if _pause_openmp and not self._scheduler.busy:
             _pause_openmp(_SOFT_PAUSE)
+        return self._scheduler.busy
 
     @torch.inference_mode()
     def _measure(self, windows: list[Window]) -> list[list[Reading]]:

@@ -57,7 +57,7 @@ def _int8(weights: Sequence[Any]) -> Product:
     def product(hidden: Tensor) -> Tensor:
         if _rows(hidden) > 24:
             return _widened(hidden, weight).mul_(scale)
-        return torch._weight_int8pack_mm(hidden.flatten(0, -2), weight, scale).unflatten(0, hidden.shape[:-1])
+        return torch._weight_int8pack_mm(hidden.flatten(0, -2), weight, scale).view(*hidden.shape[:-1], -1)
 
     return product
 

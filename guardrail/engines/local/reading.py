@@ -1,6 +1,6 @@
-"""Feeds whole texts through the model: long ones in windows, and all in batches of like length."""
+"""Lays rows of tokens out for one forward pass."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
@@ -8,21 +8,7 @@ from torch import Tensor
 
 from guardrail.engines.local.cache import RowCache
 from guardrail.engines.local.runner import Runner
-from guardrail.engines.renderer import Passage
-
-BATCH_TOKENS = 1024
-_WINDOW = 384
-
-
-@dataclass(frozen=True)
-class Window:
-    """A part of passage number `owner`. Its first `overlap` tokens are only there as context."""
-
-    owner: int
-    start: int
-    frame: tuple[int, ...]
-    tokens: Sequence[int]
-    overlap: int
+from guardrail.engines.windows import Window
 
 
 @dataclass(frozen=True)
@@ -34,22 +20,6 @@ class Batch:
     positions: Tensor
     cache: RowCache
     columns: list[slice]  # where each window's own tokens lie
-
-
-def plan(passages: Sequence[Passage], context: int) -> Iterator[list[Window]]:
-    return group([window for owner, passage in enumerate(passages) for window in _windows(owner, passage, context)])
-
-
-def group(windows: Sequence[Window]) -> Iterator[list[Window]]:
-    """Windows that share a frame and fill one forward pass with little padding."""
-    batch: list[Window] = []
-    for window in sorted(windows, key=lambda window: (window.frame, -len(window.tokens))):
-        if batch and (batch[0].frame != window.frame or (len(batch) + 1) * len(batch[0].tokens) > BATCH_TOKENS):
-            yield batch
-            batch = []
-        batch.append(window)
-    if batch:
-        yield batch
 
 
 def prepare(runner: Runner, windows: list[Window], depth: int) -> Batch:
@@ -73,20 +43,3 @@ def lay_out(
     positions = torch.tensor(starts)[:, None] + torch.arange(longest)
     cache.aim(first_row, positions, max(starts) + longest)
     return tokens, positions
-
-
-def window_for(frame: tuple[int, ...], context: int) -> tuple[tuple[int, ...], int, int]:
-    """As much of the frame as fits, the size of a window after it, and how far windows overlap."""
-    frame = frame[-(context // 2) :]
-    size = min(_WINDOW, context - len(frame))
-    return frame, size, size // 8
-
-
-def _windows(owner: int, passage: Passage, context: int) -> Iterator[Window]:
-    frame, size, shared = window_for(passage.frame, context)
-    start = 0
-    while start < len(passage.tokens):
-        overlap = shared if start else 0
-        end = start - overlap + size
-        yield Window(owner, start, frame, passage.tokens[start - overlap : end], overlap)
-        start = end

@@ -11,9 +11,10 @@ from guardrail.enforcement.draft import Draft
 from guardrail.engines.local.cache import RowCache
 from guardrail.engines.local.graphs import Graphs, StaticCache
 from guardrail.engines.local.prefixes import Prefix, Prefixes
-from guardrail.engines.local.reading import BATCH_TOKENS, lay_out
+from guardrail.engines.local.reading import lay_out
 from guardrail.engines.local.runner import Runner
 from guardrail.engines.local.sampling import Sampler
+from guardrail.engines.windows import BATCH_TOKENS
 from guardrail.latent.panel import Panel
 from guardrail.latent.tap import Control, Reading, Tap
 

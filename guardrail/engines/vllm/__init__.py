@@ -1,0 +1,1 @@
+"""Runs a guard on stock vLLM."""

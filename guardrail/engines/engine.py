@@ -1,5 +1,7 @@
 """What a guard needs from whatever runs its model, and what all engines do alike."""
 
+import ctypes
+import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
@@ -19,6 +21,11 @@ from guardrail.worker import Worker, on_worker
 
 T = TypeVar("T")
 End = Callable[[Exception | None], None]
+
+# When two threads each own an OpenMP team, GNU OpenMP stops spinning and a step takes a quarter longer.
+# So the thread that hands work over, and the engine's once it is idle, give their teams up.
+_pause_openmp = getattr(ctypes.CDLL(None), "omp_pause_resource_all", None) if sys.platform == "linux" else None
+_SOFT_PAUSE = 1
 
 
 class Engine(ABC):
@@ -54,6 +61,8 @@ class Engine(ABC):
 
     def run(self, job: Callable[[], T]) -> Future[T]:
         """Runs `job` on the engine's thread, between two steps."""
+        if _pause_openmp and not on_worker():
+            _pause_openmp(_SOFT_PAUSE)
         return self._worker.submit(job)
 
     def start(self, draft: Draft, wanted: Callable[[], bool], end: End) -> None:
@@ -92,6 +101,8 @@ class Engine(ABC):
         self._stepping = self._step()
         if self._stepping:
             self._worker.submit(self._keep_stepping)
+        elif _pause_openmp:
+            _pause_openmp(_SOFT_PAUSE)
 
     @abstractmethod
     def _add(self, draft: Draft, wanted: Callable[[], bool], end: End) -> None: ...

@@ -1,10 +1,6 @@
 """Runs a transformers model for a guard, on one thread of its own."""
 
-import ctypes
-import sys
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import Future
-from typing import TypeVar
 
 import torch
 from torch import Tensor
@@ -26,14 +22,7 @@ from guardrail.engines.windows import Window, group, plan
 from guardrail.errors import GuardError
 from guardrail.latent.panel import Panel
 from guardrail.latent.tap import Control, Reading, Tap
-from guardrail.worker import Worker, on_worker
-
-T = TypeVar("T")
-
-# When two threads each own an OpenMP team, GNU OpenMP stops spinning and a step takes a quarter longer.
-# So the thread that hands work over, and the engine's once it is idle, give their teams up.
-_pause_openmp = getattr(ctypes.CDLL(None), "omp_pause_resource_all", None) if sys.platform == "linux" else None
-_SOFT_PAUSE = 1
+from guardrail.worker import Worker
 
 
 class LocalEngine(Engine):
@@ -47,11 +36,6 @@ class LocalEngine(Engine):
         self._controls = [control.to(self._runner.device) for control in controls]
         self._panel = Panel([(control.layers, control.probe) for control in self._controls])
         self._scheduler = Scheduler(self._runner, self._controls, self._panel, wants_graphs(self._runner))
-
-    def run(self, job: Callable[[], T]) -> Future[T]:
-        if _pause_openmp and not on_worker():
-            _pause_openmp(_SOFT_PAUSE)
-        return super().run(job)
 
     def follower(self, frame: tuple[int, ...]) -> Follower:
         cache = RowCache()
@@ -102,8 +86,6 @@ class LocalEngine(Engine):
             self._scheduler.step()
         except Exception as error:
             self._scheduler.abort(error)
-        if _pause_openmp and not self._scheduler.busy:
-            _pause_openmp(_SOFT_PAUSE)
         return self._scheduler.busy
 
     @torch.inference_mode()

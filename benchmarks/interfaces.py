@@ -64,7 +64,7 @@ def screening(guard: LatentGuard, size: int, rounds: int) -> None:
 
 
 def evaluating(guard: LatentGuard, size: int, _: int) -> None:
-    labelled = (read_labelled("toxicity") * 10)[::2][: 50 * size]
+    labelled = (read_labelled("toxicity") * 10)[::3][: 50 * size]
     once(f"`evaluate_detection`, {len(labelled)} texts", lambda: evaluate_detection(guard, labelled))
 
 

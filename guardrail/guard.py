@@ -6,15 +6,15 @@ from contextlib import aclosing, closing, contextmanager, nullcontext
 from importlib.metadata import version
 from itertools import islice
 from pathlib import Path
-from typing import Any, Literal, Self, TypeVar, Unpack, get_args
+from typing import Any, Literal, Self, TypeVar, Unpack
 
 import torch
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
+from guardrail.arguments import Arguments, GuardArguments
 from guardrail.audit.events import Mode, RequestEvent, StartEvent
 from guardrail.audit.log import Audit, AuditLog
-from guardrail.audit.recording import Redact
-from guardrail.enforcement.checks import CheckSource, open_checks
+from guardrail.enforcement.checks import open_checks
 from guardrail.enforcement.terms import Terms
 from guardrail.engines.engine import Engine
 from guardrail.engines.loading import load
@@ -34,8 +34,6 @@ from guardrail.screening import AsyncSource, Source, ascreen, screen
 T = TypeVar("T")
 Policies = Sequence[PolicySource] | PolicySource | None
 
-HOLDBACK = 12
-HOLDBACK_WITH_CHECKS = 64  # a card number alone can be 19 tokens
 _IN_FLIGHT = 256
 
 
@@ -57,46 +55,38 @@ class LatentGuard:
         tokenizer: PreTrainedTokenizerBase,
         policies: Policies = None,
         *,
-        audit: Audit = None,
-        mode: Mode = "enforce",
-        holdback: int | Literal["auto"] | None = "auto",
-        checks: Sequence[CheckSource] = (),
-        record_text: bool = False,
-        redact: Redact | None = None,
         fast: bool = False,
+        **arguments: Unpack[GuardArguments],
     ) -> None:
-        if mode not in get_args(Mode):
-            raise InputError(f"unknown mode {mode!r}; use 'enforce' or 'monitor'")
-        if holdback == "auto":
-            holdback = HOLDBACK_WITH_CHECKS if checks else HOLDBACK
-        if holdback is not None and not (isinstance(holdback, int) and holdback >= 0):
-            raise InputError("'holdback' must be a number of tokens, or None for the whole reply")
-        if redact and not record_text:
-            raise InputError("'redact' has nothing to redact without record_text=True")
-        log, opened = AuditLog(audit), open_policies(policies)
+        given = Arguments(**arguments)
+        log, opened = AuditLog(given.audit), open_policies(policies)
         self.model, self.tokenizer = model, tokenizer
         engine, fitter = _engine_for(model, tokenizer, fast)
         self._engine = engine
         self.fitted = {own.about.policy.name: own for own in (obtain(policy, engine, fitter) for policy in opened)}
         rules, controls = combine(list(self.fitted.values()))
-        exact = open_checks(checks, self.fitted)
+        exact = open_checks(given.checks, self.fitted)
         engine.arm(controls)
         self.supports_tools = engine.renderer.supports_tools
-        self._ledger = Ledger(log, engine.name, mode, rules, exact, (redact or str) if record_text else None)
+        self._ledger = Ledger(log, engine.name, given.mode, rules, exact, given.recorder)
         self._inspector = Inspector(engine, self._ledger)
-        terms = Terms(rules, mode == "enforce", holdback, engine.end_tokens, exact)
+        terms = Terms(rules, given.mode == "enforce", given.held, engine.end_tokens, exact)
         self._pipeline = Pipeline(engine, self._inspector, self._ledger, terms)
         self.settings = StartEvent(
             model=engine.name,
-            mode=mode,
+            mode=given.mode,
             release=version("latentguard"),
             fingerprint=engine.fingerprint,
             device=engine.device,
             dtype=engine.dtype,
-            holdback=holdback,
+            holdback=given.held,
             policies=tuple(self.fitted[rule.policy.name].about.settings(rule) for rule in rules),
         )
-        self._ledger.write(self.settings)
+        try:
+            self._ledger.write(self.settings)
+        except BaseException:
+            engine.close()
+            raise
 
     @classmethod
     def from_pretrained(
@@ -104,33 +94,18 @@ class LatentGuard:
         name: str | Path,
         policies: Policies = None,
         *,
-        audit: Audit = None,
-        mode: Mode = "enforce",
-        holdback: int | Literal["auto"] | None = "auto",
-        checks: Sequence[CheckSource] = (),
-        record_text: bool = False,
-        redact: Redact | None = None,
         engine: Literal["local", "vllm"] = "local",
         dtype: str | torch.dtype | None = None,
         device: str | torch.device | None = None,
         quantize: Literal["int8"] | None = None,
         fast: bool = True,
-        **model_options: Any,
+        **options: Any,
     ) -> Self:
-        """Loads a model by hub name or from a folder. Other options go to transformers, or to vLLM."""
+        """Loads a model by hub name or from a folder. Options beyond the guard's go to transformers, or to vLLM."""
+        own: Any = {key: options.pop(key) for key in GuardArguments.__annotations__ if key in options}
+        Arguments(**own)  # so that a mistake shows before a download
         opened = open_policies(policies)
-        model, tokenizer = load(name, engine, dtype, device, quantize, fast, **model_options)
-        return cls(
-            model,
-            tokenizer,
-            opened,
-            audit=audit,
-            mode=mode,
-            holdback=holdback,
-            checks=checks,
-            record_text=record_text,
-            redact=redact,
-        )
+        return cls(*load(name, engine, dtype, device, quantize, fast, **options), opened, **own)
 
     def generate(self, prompt: Prompt, **options: Unpack[OptionArguments]) -> Reply:
         """Answers a list of messages, or continues a string."""

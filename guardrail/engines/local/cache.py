@@ -72,6 +72,10 @@ class RowCache(Cache):
             if stores[0].shape[0] * stores[0].shape[2] > 2 * rows * _blocks(width + BLOCK):
                 self._resize(stores, rows, min(_blocks(width + BLOCK), stores[0].shape[2]))
 
+    def footprint(self, rows: int, width: int) -> int:
+        """About how many tokens' room that many rows take."""
+        return rows * width
+
     def reserve(self, rows: int, width: int) -> list[tuple[int, torch.Size]]:
         """Makes room in every layer, and tells where the stores then lie."""
         return [(store.data_ptr(), store.shape) for layer in self.stores for store in self._reserve(layer, rows, width)]

@@ -1,6 +1,7 @@
 """Decoding steps as CUDA graphs over a static cache, with scoring and steering inside them."""
 
 import logging
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
@@ -31,6 +32,9 @@ class StaticCache(RowCache):
         super().__init__()
         self._kept_tokens = kept_tokens
 
+    def footprint(self, rows: int, width: int) -> int:
+        return math.prod(_shape(rows, width))
+
     def trim(self, rows: int, width: int) -> None:
         if any(keys.shape[0] * keys.shape[2] > self._kept_tokens for keys, _ in self.stores.values()):
             super().trim(rows, width)
@@ -56,7 +60,7 @@ class Graphs:
         self, cache: RowCache, tokens: Sequence[int], positions: Sequence[int], gates: Sequence[Sequence[float]]
     ) -> list[tuple[Tensor, list[Reading]]]:
         """Feeds one token in each of the cache's rows, and gives each row's logits and readings."""
-        rows, width = _power(len(tokens)), _power(max(*positions, _NARROWEST - 1) + 1)
+        rows, width = _shape(len(tokens), max(positions) + 1)
         layout = cache.reserve(rows, width)
         if layout != self._layout:
             self._graphs, self._layout = {}, layout
@@ -87,9 +91,12 @@ class Graphs:
 
 def _captured(step: Step, device: torch.device) -> Step:
     """The step as a graph, if that repeats its results. A step may run twice: it only overwrites its own column."""
-    expected, graph = step(), torch.cuda.CUDAGraph()
+    expected, graph, stream = step(), torch.cuda.CUDAGraph(), torch.cuda.Stream(device)
     try:
-        with torch.cuda.device(device), torch.cuda.graph(graph, None, torch.cuda.Stream(), "thread_local"):
+        with (
+            torch.cuda.device(device),
+            torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"),
+        ):
             outputs = step()
         graph.replay()
         torch.testing.assert_close(outputs, expected, atol=0.02, rtol=0.02, equal_nan=True)
@@ -104,5 +111,5 @@ def _captured(step: Step, device: torch.device) -> Step:
     return replay
 
 
-def _power(number: int) -> int:
-    return 1 << (number - 1).bit_length()
+def _shape(rows: int, width: int) -> tuple[int, int]:
+    return 1 << (rows - 1).bit_length(), max(1 << (width - 1).bit_length(), _NARROWEST)

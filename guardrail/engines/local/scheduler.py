@@ -100,7 +100,8 @@ class Scheduler:
         while self.waiting and len(self._rows) < MAX_ROWS:
             draft = self.waiting[0].draft
             widest = max([draft.capacity, *(row.draft.capacity for row in self._rows)])
-            if self._rows and (len(self._rows) + 1) * widest * self._runner.cache_bytes_per_token > CACHE_BYTES:
+            needed = self._cache.footprint(len(self._rows) + 1, widest) * self._runner.cache_bytes_per_token
+            if self._rows and needed > CACHE_BYTES:
                 break
             prefix, length = self._prefixes.find(draft.tokens[: draft.skippable])
             unread.append(len(draft.tokens) - length)

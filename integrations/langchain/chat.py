@@ -14,12 +14,10 @@ from langchain_core.callbacks import (
     CallbackManager,
     CallbackManagerForLLMRun,
 )
-from langchain_core.exceptions import OutputParserException
 from langchain_core.language_models import BaseChatModel, LangSmithParams, LanguageModelInput
 from langchain_core.messages import AIMessage, AIMessageChunk, BaseMessage
-from langchain_core.messages.tool import tool_call
 from langchain_core.output_parsers import JsonOutputParser, PydanticOutputParser
-from langchain_core.outputs import ChatGeneration, ChatGenerationChunk, ChatResult
+from langchain_core.outputs import ChatGenerationChunk, ChatResult
 from langchain_core.runnables import Runnable, RunnableConfig, RunnableMap, RunnablePassthrough
 from langchain_core.runnables.config import ensure_config, get_config_list, patch_config
 from langchain_core.tools import BaseTool
@@ -27,11 +25,10 @@ from langchain_core.utils.function_calling import convert_to_json_schema, conver
 from langchain_core.utils.pydantic import is_basemodel_subclass
 from pydantic import AliasChoices, ConfigDict, Field, model_validator
 
-from guardrail import Blocked, Chunk, InputError, Reply
-from guardrail.guard import LatentGuard
-from guardrail.structured import tool_calls
+from guardrail import InputError, LatentGuard
 
-from .messages import VERDICT, to_prompt, verdict
+from .chat_replies import settled, to_chunk, to_result
+from .messages import to_prompt
 
 _MAX_THREADS = 256
 _SAMPLING = ("min_new_tokens", "temperature", "top_p", "top_k", "repetition_penalty", "seed", "stop")
@@ -159,7 +156,7 @@ class ChatLatentGuard(BaseChatModel):
         run_manager: CallbackManagerForLLMRun | None = None,
         **kwargs: Any,
     ) -> ChatResult:
-        return _settle(super()._generate_with_cache(messages, stop, run_manager, **_with_run(kwargs, run_manager)))
+        return settled(super()._generate_with_cache(messages, stop, run_manager, **_with_run(kwargs, run_manager)))
 
     async def _agenerate_with_cache(
         self,
@@ -169,7 +166,7 @@ class ChatLatentGuard(BaseChatModel):
         **kwargs: Any,
     ) -> ChatResult:
         kwargs = _with_run(kwargs, run_manager)
-        return _settle(await super()._agenerate_with_cache(messages, stop, run_manager, **kwargs))
+        return settled(await super()._agenerate_with_cache(messages, stop, run_manager, **kwargs))
 
     def _generate(
         self,
@@ -179,7 +176,7 @@ class ChatLatentGuard(BaseChatModel):
         **kwargs: Any,
     ) -> ChatResult:
         reply = self.guard.generate(**self._request(messages, stop, run_manager, kwargs))
-        return ChatResult(generations=[ChatGeneration(message=AIMessage(**self._ending(reply.text, reply, kwargs)))])
+        return to_result(reply, self.guard.settings.model, kwargs)
 
     async def _agenerate(
         self,
@@ -189,7 +186,7 @@ class ChatLatentGuard(BaseChatModel):
         **kwargs: Any,
     ) -> ChatResult:
         reply = await self.guard.agenerate(**self._request(messages, stop, run_manager, kwargs))
-        return ChatResult(generations=[ChatGeneration(message=AIMessage(**self._ending(reply.text, reply, kwargs)))])
+        return to_result(reply, self.guard.settings.model, kwargs)
 
     def _stream(
         self,
@@ -200,8 +197,8 @@ class ChatLatentGuard(BaseChatModel):
     ) -> Iterator[ChatGenerationChunk]:
         with closing(self.guard.stream(**self._request(messages, stop, run_manager, kwargs))) as chunks:
             for chunk in chunks:
-                if chunk.reply or not _whole(kwargs):
-                    yield self._chunk(chunk, kwargs)
+                if generation := to_chunk(chunk, self.guard.settings.model, kwargs):
+                    yield generation
 
     async def _astream(
         self,
@@ -212,8 +209,8 @@ class ChatLatentGuard(BaseChatModel):
     ) -> AsyncIterator[ChatGenerationChunk]:
         async with aclosing(self.guard.astream(**self._request(messages, stop, run_manager, kwargs))) as chunks:
             async for chunk in chunks:
-                if chunk.reply or not _whole(kwargs):
-                    yield self._chunk(chunk, kwargs)
+                if generation := to_chunk(chunk, self.guard.settings.model, kwargs):
+                    yield generation
 
     def _request(
         self, messages: list[BaseMessage], stop: list[str] | None, run: BaseRunManager | None, kwargs: dict[str, Any]
@@ -230,43 +227,6 @@ class ChatLatentGuard(BaseChatModel):
             prompt.insert(0, {"role": "system", "content": "\n\n".join(system)})
         given = {"stop": stop, "max_new_tokens": call.pop("max_tokens", None), "metadata": call.pop("run", None)} | call
         return {"prompt": prompt} | self._options | {name: value for name, value in given.items() if value is not None}
-
-    def _chunk(self, chunk: Chunk, kwargs: dict[str, Any]) -> ChatGenerationChunk:
-        if not chunk.reply:
-            return ChatGenerationChunk(message=AIMessageChunk(content=chunk.text))
-        fields = self._ending(chunk.reply.text if _whole(kwargs) else chunk.text, chunk.reply, kwargs)
-        fields["tool_call_chunks"] = [
-            {"name": call["name"], "args": json.dumps(call["args"]), "id": call["id"], "index": index}
-            for index, call in enumerate(fields.pop("tool_calls"))
-        ]
-        return ChatGenerationChunk(message=AIMessageChunk(**fields, chunk_position="last"))
-
-    def _ending(self, text: str, reply: Reply, kwargs: dict[str, Any]) -> dict[str, Any]:
-        """The fields of a whole message, or of a stream's last chunk: LangChain can't merge scores that differ."""
-        calls = []
-        if reply.finish_reason == "content_filter":
-            if kwargs.get("structured") or kwargs.get("must_call"):
-                raise Blocked(reply)
-        elif kwargs.get("tools"):
-            text, found = tool_calls(text)
-            calls = [tool_call(name=c.name, args=dict(c.arguments), id=f"call_{uuid.uuid4().hex}") for c in found]
-            offered = {tool["function"]["name"] for tool in kwargs["tools"]}
-            if kwargs.get("must_call") and not any(call["name"] in offered for call in calls):
-                raise OutputParserException("the model had to call a tool, and did not", llm_output=text)
-        return {
-            "content": text,
-            "tool_calls": calls,
-            "usage_metadata": {
-                "input_tokens": reply.usage.prompt_tokens,
-                "output_tokens": reply.usage.completion_tokens,
-                "total_tokens": reply.usage.total_tokens,
-            },
-            "response_metadata": {
-                "model_name": self.guard.settings.model,
-                "finish_reason": "tool_calls" if calls else reply.finish_reason,
-                **verdict(reply),
-            },
-        }
 
     @property
     def _options(self) -> dict[str, Any]:
@@ -285,10 +245,6 @@ class ChatLatentGuard(BaseChatModel):
         return super()._get_ls_params(stop, **{"model": self.guard.settings.model} | kwargs)
 
 
-def _whole(kwargs: dict[str, Any]) -> bool:
-    return bool(kwargs.get("tools") or kwargs.get("structured"))
-
-
 def _with_run(kwargs: dict[str, Any], run: BaseRunManager | None) -> dict[str, Any]:
     return kwargs | ({"run": _describe(run.run_id, run)} if run else {})
 
@@ -300,13 +256,3 @@ def _describe(run_id: uuid.UUID, run: BaseRunManager | BaseCallbackManager) -> d
         "parent_run_id": str(run.parent_run_id) if run.parent_run_id else None,
         "tags": list(run.tags),
     }
-
-
-def _settle(result: ChatResult) -> ChatResult:
-    """When a listener makes `invoke` stream, LangChain joins the chunks. A blocked reply is still its message alone."""
-    generation = result.generations[0]
-    message = generation.message
-    if (judged := message.response_metadata[VERDICT])["blocked"]:
-        generation.text = text = judged["message"]
-        message.content = text if isinstance(message.content, str) else [{"type": "text", "text": text}]
-    return result

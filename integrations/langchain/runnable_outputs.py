@@ -1,0 +1,147 @@
+"""What a guarded runnable gives out, and when."""
+
+from collections import deque
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from functools import reduce
+from math import inf
+from operator import add
+from typing import Any
+
+from langchain_core.exceptions import OutputParserException
+from langchain_core.messages import AIMessageChunk, AnyMessage, BaseMessage, BaseMessageChunk
+from langchain_core.output_parsers import BaseCumulativeTransformOutputParser
+from langchain_core.runnables import AddableDict, Runnable, RunnableGenerator, RunnableLambda
+from pydantic import ValidationError
+
+from guardrail import Blocked, Chunk, InputError, Reply, Structured
+
+from . import wrapping
+from .messages import VERDICT
+
+
+class HeldOutputs:
+    """One run's chunks, held until the guard has released their text, so that they keep their other fields."""
+
+    def __init__(self, chain: Runnable[Any, Any], output_key: str | None, streaming: bool) -> None:
+        self.chain, self.output_key, self.streaming = chain, output_key, streaming
+        self.held: deque[tuple[float, Any]] = deque()
+        """Each chunk, with the number of characters that must be released before it is."""
+        self.answers: list[Any] = []
+        self.read = self.released = 0
+        self.error: Exception | None = None
+        last = _last_step(self.chain)
+        self.cumulative = isinstance(last, BaseCumulativeTransformOutputParser) and not last.diff
+
+    @contextmanager
+    def keeping_parser_errors(self) -> Iterator[None]:
+        try:
+            yield
+        except (OutputParserException, ValidationError) as error:
+            self.error = error
+
+    def hold(self, output: Any) -> str:
+        """Keeps a chunk back, and gives its text."""
+        if self.output_key is not None and not isinstance(output, Mapping):
+            raise InputError(f"'output_key' needs a chain that gives dicts, not {type(output).__name__}")
+        if self.output_key is not None and self.output_key not in output:
+            # Until the answer shows up, the key may be a mistake and this chunk the real answer.
+            self.held.append((self.read + 1, output))
+            return ""
+        answer = self._answer(output)
+        if self.cumulative:
+            # Such a parser streams ever fuller copies of one value, of which the last is enough.
+            self.answers, self.held = [answer], deque([(inf, output)])
+            return ""
+        self.answers.append(answer)
+        text = str(answer.text) if isinstance(answer, BaseMessage) else answer if isinstance(answer, str) else ""
+        self.read += len(text)
+        only_text = isinstance(answer, str) or (isinstance(answer, BaseMessage) and not wrapping.beside_text(answer))
+        self.held.append((self.read if only_text and self.streaming else inf, output))
+        return text
+
+    def structured(self) -> Iterator[Structured]:
+        """What can only be checked whole."""
+        if self.output_key is not None and not self.answers and not self.error:
+            raise InputError(f"the chain's output has no key {self.output_key!r}")
+        values = wrapping.parser_error_text(self.error) if self.error else []
+        if self.cumulative:
+            yield Structured(values + self.answers)
+            return
+        for whole in _joined(self.answers, BaseMessageChunk) + _joined(self.answers, AddableDict):
+            values += wrapping.beside_text(whole) if isinstance(whole, BaseMessage) else [whole]
+        for answer in self.answers:
+            if not isinstance(answer, str | BaseMessageChunk | AddableDict):
+                values += wrapping.beside_text(answer) if isinstance(answer, BaseMessage) else [answer]
+        if values:
+            yield Structured(values)
+
+    def release(self, chunk: Chunk) -> Iterator[Any]:
+        if chunk.reply is None:
+            self.released += len(chunk.text)
+            while self.held and self.held[0][0] <= self.released:
+                yield self.held.popleft()[1]
+        elif chunk.blocked:
+            yield self._keyed(self._refusal(chunk.reply))
+        elif self.error:
+            raise self.error
+        else:
+            yield from self._rest(chunk.reply)
+
+    def _rest(self, reply: Reply) -> Iterator[Any]:
+        for _, output in self.held:
+            answer = self._answer(output)
+            if isinstance(answer, BaseMessage) and (_is_whole(answer) or not self.streaming or _has_verdict(answer)):
+                answer = wrapping.with_verdict(answer, reply)
+                output = answer if self.output_key is None else AddableDict({**output, self.output_key: answer})
+            yield output
+        last = self.answers[-1] if self.answers else None
+        # Chunks with two verdicts could not be added up.
+        if self.streaming and isinstance(last, AIMessageChunk) and not any(map(_has_verdict, self.answers)):
+            yield self._keyed(wrapping.with_verdict(AIMessageChunk(content="", id=last.id), reply))
+
+    def _answer(self, output: Any) -> Any:
+        return output if self.output_key is None else output.get(self.output_key)
+
+    def _refusal(self, reply: Reply) -> Any:
+        kind = type(self.answers[-1]) if self.answers else str if self.output_key else _output_type(self.chain)
+        if self.error or self.cumulative or not issubclass(kind, str | BaseMessage):
+            raise Blocked(reply)
+        if issubclass(kind, str):
+            return reply.text
+        held = [self._answer(output) for _, output in self.held]
+        message = wrapping.refusal(reply, next(iter(_joined(held, BaseMessageChunk) or self.answers[-1:]), None))
+        return AIMessageChunk(**message.model_dump(exclude={"type"})) if self.streaming else message
+
+    def _keyed(self, answer: Any) -> Any:
+        return answer if self.output_key is None else AddableDict({self.output_key: answer})
+
+
+def _is_whole(message: BaseMessage) -> bool:
+    return not isinstance(message, BaseMessageChunk)
+
+
+def _has_verdict(answer: Any) -> bool:
+    return isinstance(answer, BaseMessage) and VERDICT in answer.response_metadata
+
+
+def _last_step(chain: Any) -> Any:
+    while inner := getattr(chain, "last", None) or getattr(chain, "bound", None):
+        chain = inner
+    return chain
+
+
+def _joined(answers: list[Any], kind: type) -> list[Any]:
+    parts = [answer for answer in answers if isinstance(answer, kind)]
+    if len(parts) > 1 and isinstance(parts[0], AIMessageChunk):
+        # Adding them one by one would parse the arguments of a tool call again for each chunk.
+        return [parts[0] + parts[1:]]
+    return [reduce(add, parts)] if parts else []
+
+
+def _output_type(chain: Any) -> type:
+    """What a chain that never ran would have given. A function without annotations is taken to give text."""
+    kind = chain.OutputType
+    if kind is Any:
+        return str if isinstance(_last_step(chain), RunnableLambda | RunnableGenerator) else object
+    return BaseMessage if kind == AnyMessage else kind if isinstance(kind, type) else object

@@ -1,4 +1,8 @@
+import threading
+from http.server import BaseHTTPRequestHandler, HTTPServer
+
 import httpx
+import huggingface_hub
 import pytest
 import safetensors.torch
 import tiny
@@ -7,7 +11,7 @@ import transformers
 from huggingface_hub.errors import GatedRepoError
 
 from guardrail import LatentGuard, ModelError, PolicyError
-from guardrail.engines.local.loading import best_device
+from guardrail.engines.local.loading import best_device, only_cached
 
 PROMPTS = tiny.prompts(8)
 DEVICES = [
@@ -100,9 +104,47 @@ def test_a_bad_option_gets_one_sentence(folder, options, words):
 
 
 def test_a_missing_model_gets_one_sentence(tmp_path):
-    assert "can't find the model" in refusal(tmp_path / "absent", local_files_only=True)
+    assert "can't find the model" in refusal(tmp_path / "absent")
     assert "can't find the model" in refusal("nobody/nothing", local_files_only=True, cache_dir=tmp_path)
     assert "can't load the model" in refusal(tmp_path)
+
+
+@pytest.fixture
+def hub(monkeypatch, tmp_path):
+    """A hub on loopback that hangs up unless it is `up`, and a cache in `tmp_path` that holds "me/tiny"."""
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_HEAD(self):
+            server.calls += 1
+            if server.up:
+                self.send_response(200)
+                self.end_headers()
+
+        do_GET = do_HEAD
+
+    commit, cached = "a" * 40, tmp_path / "models--me--tiny"
+    save(cached / "snapshots" / commit, *tiny.shared())
+    (cached / "refs").mkdir()
+    (cached / "refs/main").write_text(commit)
+    with HTTPServer(("127.0.0.1", 0), Handler) as server:
+        server.calls, server.up, url = 0, False, f"http://127.0.0.1:{server.server_port}"
+        monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", False)
+        monkeypatch.setattr(huggingface_hub.constants, "ENDPOINT", url)
+        monkeypatch.setattr(huggingface_hub.constants, "HUGGINGFACE_CO_URL_TEMPLATE", url + "/{repo_id}/{filename}")
+        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+        yield server
+        server.shutdown()
+
+
+def test_a_cached_model_loads_after_one_call_to_a_hub_that_is_down(hub, tmp_path):
+    assert LatentGuard.from_pretrained("me/tiny", [], cache_dir=tmp_path, token=False).check("the water")
+    assert hub.calls == 1
+
+
+def test_the_hub_is_used_if_it_is_up_or_the_model_is_not_cached(hub, tmp_path):
+    assert not only_cached("me/other", {"cache_dir": tmp_path, "token": False})
+    hub.up = True
+    assert not only_cached("me/tiny", {"cache_dir": tmp_path, "token": False})
 
 
 def test_a_gated_model_gets_one_sentence(monkeypatch):

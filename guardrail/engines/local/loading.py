@@ -4,7 +4,8 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from huggingface_hub.errors import GatedRepoError
+from huggingface_hub import get_hf_file_metadata, hf_hub_url, try_to_load_from_cache
+from huggingface_hub.errors import GatedRepoError, HFValidationError
 from safetensors import SafetensorError
 from transformers import (
     MODEL_FOR_CAUSAL_LM_MAPPING,
@@ -21,6 +22,7 @@ from guardrail.errors import ModelError
 
 _DTYPES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
 _HUB_OPTIONS = ("cache_dir", "local_files_only", "revision", "subfolder", "token", "trust_remote_code")
+_HUB_SECONDS = 5
 _REPORT = {"output_loading_info": True, "ignore_mismatched_sizes": True}
 
 
@@ -46,8 +48,10 @@ def load_model(
     if quantize is not None:
         options["quantization_config"] = _quantization(quantize, options)
     options = {"trust_remote_code": False, "use_safetensors": True, "dtype": _dtype(dtype), **options}
-    hub = {key: options[key] for key in _HUB_OPTIONS if key in options}
     try:
+        if "local_files_only" not in options:
+            options["local_files_only"] = only_cached(name, options)
+        hub = {key: options[key] for key in _HUB_OPTIONS if key in options}
         config = AutoConfig.from_pretrained(name, **hub)
         saved_as = (config.architectures or [""])[0]
         generates = type(config) in MODEL_FOR_CAUSAL_LM_MAPPING or options["trust_remote_code"]
@@ -69,6 +73,19 @@ def load_model(
     return model, tokenizer
 
 
+def only_cached(name: str | Path, options: dict[str, Any]) -> bool:
+    """Whether the model is in the cache and the hub doesn't give it. transformers would retry each file in turn."""
+    config, revision = Path(options.get("subfolder") or "", "config.json").as_posix(), options.get("revision")
+    if Path(name).is_dir() or not try_to_load_from_cache(str(name), config, options.get("cache_dir"), revision):
+        return False
+    try:
+        url = hf_hub_url(str(name), config, revision=revision)
+        get_hf_file_metadata(url, token=options.get("token"), timeout=_HUB_SECONDS)
+    except Exception:  # the classes are those of whichever HTTP library the hub's client uses
+        return True
+    return False
+
+
 def _quantization(kind: str, options: dict[str, Any]) -> TorchAoConfig:
     if kind != "int8":
         raise ModelError(f"can't quantize to {kind!r:.40}; use 'int8', or pass transformers' 'quantization_config'")
@@ -77,7 +94,7 @@ def _quantization(kind: str, options: dict[str, Any]) -> TorchAoConfig:
     try:
         from torchao.quantization import Int8WeightOnlyConfig  # type: ignore[import-untyped]
     except ImportError:
-        raise ModelError("quantising needs torchao; run: pip install '.[quantize]'") from None
+        raise ModelError("quantising needs torchao; in LatentGuard's folder, run: pip install '.[quantize]'") from None
     return TorchAoConfig(Int8WeightOnlyConfig(version=2, set_inductor_config=False))
 
 
@@ -100,7 +117,7 @@ def _explain(name: str | Path, error: Exception) -> str:
     reason = str(error).strip().partition("\n")[0]
     if isinstance(error.__cause__, GatedRepoError):
         return f"'{name}' is gated: accept its licence at https://huggingface.co/{name}, then run `hf auth login`"
-    if Path(name).is_dir() or (error.__cause__ is None and not isinstance(error, OSError)):
+    if Path(name).is_dir() or (error.__cause__ is None and not isinstance(error, OSError | HFValidationError)):
         return f"can't load the model '{name}': {reason}"
     return (
         f"can't find the model '{name}' in a folder or on the Hugging Face Hub: "

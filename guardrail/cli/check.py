@@ -11,7 +11,8 @@ from guardrail.cli.display import coloured, findings
 from guardrail.cli.flags import GuardFlags, Json, with_flags
 from guardrail.cli.terminal import FLAGGED, note, plain, read_stdin, say, say_json
 from guardrail.errors import InputError
-from guardrail.policy.tables import read_rows
+from guardrail.policy.files import is_file
+from guardrail.policy.tables import is_file_name, read_rows
 from guardrail.replies import Check
 
 if TYPE_CHECKING:
@@ -41,6 +42,9 @@ def check(
         raise InputError("with --no-policy there is nothing to check against")
     if texts and file:
         raise InputError("give either texts or --file, not both")
+    for text in texts or ():
+        if is_file_name(text) and is_file(text):
+            raise InputError(f"{text} is a file; give it as --file, or pipe its name in to score the name")
     texts = [row.text("text") for row in read_rows(file)] if file else texts or [read_stdin("the text")]
     flagged = 0
     with flags.open() as guard:

@@ -8,8 +8,8 @@ from typing import Any
 import yaml
 
 from guardrail.errors import PolicyError
-from guardrail.policy.examples import is_file_name
-from guardrail.policy.tables import read_text
+from guardrail.policy.files import read_text
+from guardrail.policy.tables import is_file_name
 
 MAX_POLICY_BYTES = 2_000_000
 MAX_DEPTH = 10

@@ -1,11 +1,8 @@
-"""A policy's examples, written in place or read from files beside it."""
+"""A policy's examples: their sides, categories, pairs and marks."""
 
-import os
+import math
 import re
-import unicodedata
-from collections.abc import Callable
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Annotated, Any, Self
 
 from pydantic import (
@@ -14,17 +11,15 @@ from pydantic import (
     ConfigDict,
     Field,
     SerializerFunctionWrapHandler,
-    ValidationInfo,
     field_serializer,
     model_validator,
 )
 
-from guardrail.policy.tables import SUFFIXES, Row, read_rows
+from guardrail.policy.sources import MAX_EXAMPLE_CHARACTERS, MAX_EXAMPLES, read_both_sides, read_pairs, texts_under
+from guardrail.policy.tables import tidy
 
 MIN_EXAMPLES = 2
-MAX_EXAMPLES = 10_000
 MAX_CATEGORIES = 16
-MAX_EXAMPLE_CHARACTERS = 10_000
 
 _TOO_MANY_CATEGORIES = f"more categories than the limit of {MAX_CATEGORIES}; merge some"
 _MARK = re.compile(r"\[\[([^\[\]]+)\]\]")
@@ -50,59 +45,6 @@ def _unmark(text: str) -> tuple[str, tuple[tuple[int, int], ...]]:
     return _MARK.sub(r"\1", text), spans
 
 
-def is_file_name(text: str) -> bool:
-    return text.strip().lower().endswith(SUFFIXES) and text.lower() not in SUFFIXES
-
-
-def _beside(name: str | Path, info: ValidationInfo) -> Path:
-    folder: Path = (info.context or {}).get("folder", Path())
-    # Path.expanduser raises on a name such as "~draft.txt".
-    return folder / os.path.expanduser(str(name).strip().replace("\\", "/"))  # noqa: PTH111
-
-
-def _file_or_list(
-    columns: tuple[str, ...], convert: Callable[[list[Row]], Any], expected: str = "a list ('- ' before each item)"
-) -> Callable[..., Any]:
-    def read(value: Any, info: ValidationInfo) -> Any:
-        if isinstance(value, str | Path):
-            if not is_file_name(str(value)):
-                raise ValueError(f"expected {expected}, or the name of a .txt, .csv or .jsonl file")
-            return convert(read_rows(_beside(value, info), columns, MAX_EXAMPLES))
-        for item in value if isinstance(value, list) else ():
-            if isinstance(item, str) and is_file_name(item) and (" " not in item or _exists(_beside(item, info))):
-                raise ValueError(f"{item!r} looks like a file; give it without a list, or under a category's name")
-        return value
-
-    return read
-
-
-def _exists(path: Path) -> bool:
-    # Path.exists raises on a sentence that is too long to be a name.
-    return os.path.exists(path)  # noqa: PTH110
-
-
-def _cell(row: Row, *columns: str) -> str:
-    """Checked here as well as by `Text`, because only the row knows its line."""
-    text = row.text(*columns)
-    if "text" not in row.cells and text.lower() in ("avoid", "prefer"):
-        raise ValueError(f"{row.place}: '{text}' looks like a label; start the file with the header row 'text,label'")
-    if len(text) > MAX_EXAMPLE_CHARACTERS:
-        raise ValueError(f"{row.place}: longer than the limit of {MAX_EXAMPLE_CHARACTERS:,} characters; shorten it")
-    if re.search(r"[\x00\ud800-\udfff]", text):
-        raise ValueError(f"{row.place}: this text holds a NUL or half of an emoji; remove it")
-    return text
-
-
-def _texts_under(*columns: str) -> BeforeValidator:
-    def convert(rows: list[Row]) -> list[str]:
-        labels = {row.label() for row in rows if "label" in row.cells}
-        if len(labels) > 1:
-            raise ValueError("this file holds both labels; split it, or name it directly under 'examples'")
-        return [_cell(row, *columns) for row in rows]
-
-    return BeforeValidator(_file_or_list(columns, convert), json_schema_input_type=str | list[str])
-
-
 def _grouped(value: Any) -> Any:
     if not isinstance(value, dict):
         return {"": value}
@@ -114,12 +56,13 @@ def _grouped(value: Any) -> Any:
 def _tidy(value: Any) -> Any:
     if isinstance(value, bool) or not isinstance(value, str | int | float):
         return value
-    # An accent stored apart from its letter looks the same, but gives other tokens.
-    return unicodedata.normalize("NFC", str(value).strip())
+    # A data frame holds NaN where a cell was empty.
+    return "" if isinstance(value, float) and math.isnan(value) else tidy(str(value))
 
 
 Text = Annotated[str, Field(min_length=1, max_length=MAX_EXAMPLE_CHARACTERS), BeforeValidator(_tidy)]
-Texts = Annotated[tuple[Text, ...], Field(max_length=MAX_EXAMPLES), _texts_under("text")]
+Harmless = Annotated[tuple[Text, ...], Field(max_length=MAX_EXAMPLES), texts_under("text", unwanted=False)]
+Unwanted = Annotated[tuple[Text, ...], Field(max_length=MAX_EXAMPLES), texts_under("text", unwanted=True)]
 
 
 class Pair(Section):
@@ -129,13 +72,9 @@ class Pair(Section):
     prefer: Text
 
 
-def _pairs(rows: list[Row]) -> list[dict[str, str]]:
-    return [{"avoid": _cell(row, "avoid"), "prefer": _cell(row, "prefer")} for row in rows]
-
-
-_Avoid = Annotated[tuple[Text, ...], _texts_under("text", "avoid")]
-_Prefer = Annotated[tuple[Text, ...], _texts_under("text", "prefer")]
-_Pairs = Annotated[tuple[Pair, ...], BeforeValidator(_file_or_list(("avoid", "prefer"), _pairs))]
+_Avoid = Annotated[tuple[Text, ...], texts_under("text", "avoid", unwanted=True)]
+_Prefer = Annotated[tuple[Text, ...], texts_under("text", "prefer", unwanted=False)]
+_Pairs = Annotated[tuple[Pair, ...], BeforeValidator(read_pairs)]
 _TEXT_GROUPS = BeforeValidator(_grouped, json_schema_input_type=str | list[str] | dict[str, str | list[str]])
 _PAIR_GROUPS = BeforeValidator(_grouped, json_schema_input_type=str | list[Pair] | dict[str, str | list[Pair]])
 
@@ -186,22 +125,4 @@ class Examples(Section):
         return examples
 
 
-def _both_sides(rows: list[Row]) -> dict[str, Any]:
-    if "text" not in rows[0].cells:
-        return {"pairs": _pairs(rows)}
-    if "label" not in rows[0].cells:
-        raise ValueError(
-            f"{rows[0].place}: there is no 'label' column; add one, or name the file under 'avoid' or 'prefer'"
-        )
-    sides = {"avoid": True, "prefer": False}
-    # Tuples, because only a list written in place is searched for file names.
-    return {side: tuple(_cell(row, "text") for row in rows if row.label() is label) for side, label in sides.items()}
-
-
-ExamplesOrFile = Annotated[
-    Examples,
-    BeforeValidator(
-        _file_or_list(("text", "avoid", "prefer"), _both_sides, "the keys 'avoid' and 'prefer'"),
-        json_schema_input_type=Examples | str,
-    ),
-]
+ExamplesOrFile = Annotated[Examples, BeforeValidator(read_both_sides, json_schema_input_type=Examples | str)]

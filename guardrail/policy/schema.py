@@ -4,14 +4,15 @@ import hashlib
 import re
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, BeforeValidator, Field, StringConstraints, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, StringConstraints, ValidationError, model_validator
 
 from guardrail.errors import PolicyError
-from guardrail.policy.examples import ExamplesOrFile, Section, Texts
+from guardrail.policy.examples import ExamplesOrFile, Harmless, Section, Unwanted
+from guardrail.policy.mistakes import explain
 
 VERSION = 1
 
-_NUMBER = r"(\d*\.\d+|\d+)"
+_NUMBER = r"(\d*\.\d+|\d{1,9})"
 _LAYERS = re.compile(rf"{_NUMBER}(?:\s*[-\u2013]\s*{_NUMBER})?")
 
 
@@ -23,6 +24,12 @@ def _listed(value: Any) -> Any:
     if isinstance(value, str):
         return value.split(",")
     return [value] if isinstance(value, int | float) else value
+
+
+def _listed_layers(value: Any) -> Any:
+    if isinstance(value, str) and re.fullmatch(r"0,\d+(\s*[-\u2013]\s*[01],\d+)?", value):
+        raise ValueError(f"{value!r:.40} may be a fraction or a list; write 0.4 for one and [0, 4] for the other")
+    return _listed(value)
 
 
 def _layer(value: Any) -> str:
@@ -50,7 +57,7 @@ Gate = Annotated[Literal["calibrated", "thesis", "always"], BeforeValidator(_low
 Layers = Annotated[
     tuple[Annotated[str, BeforeValidator(_layer)], ...],
     Field(min_length=1),
-    BeforeValidator(_listed, json_schema_input_type=float | str | list[float | str]),
+    BeforeValidator(_listed_layers, json_schema_input_type=float | str | list[float | str]),
 ]
 PValue = Annotated[float, Field(gt=0, le=1)]
 
@@ -67,8 +74,8 @@ class Welch(Section):
 class Cases(Section):
     """Texts that `latentguard eval` runs against the policy. Fitting never sees them."""
 
-    must_pass: Texts = ()
-    must_fire: Texts = ()
+    must_pass: Harmless = ()
+    must_fire: Unwanted = ()
 
 
 class Settings(Section):
@@ -122,9 +129,18 @@ class Policy(Settings):
     """A LatentGuard policy. A name and examples are enough; fitting finds the rest."""
 
     examples: ExamplesOrFile
-    traffic: Texts = ()
+    traffic: Harmless = ()
     """Harmless texts from your own application, on which the threshold is calibrated."""
     cases: Cases = Cases()
+
+    def __init__(self, /, **keys: Any) -> None:
+        try:
+            super().__init__(**keys)
+        except ValidationError as error:
+            raise PolicyError(explain(error, Policy)) from None
+
+    # Otherwise pydantic sends `model_validate` through `__init__` too, which loses the policy's folder.
+    __init__.__pydantic_base_init__ = True  # type: ignore[attr-defined]
 
     @model_validator(mode="after")
     def _categories_exist(self) -> Self:

@@ -43,3 +43,8 @@ def test_mistakes(mistake):
     assert "can't read" in mistake("check", "--file", "none.txt")
     assert "not both" in mistake("check", "Hi", "--file", "none.txt")
     assert "nothing to check" in mistake("check", "Hi", "--no-policy")
+
+
+def test_a_file_given_as_a_text_is_not_passed_by_its_name(mistake):
+    Path("texts.txt").write_text(BAD)
+    assert "give it as --file" in mistake("check", "texts.txt")

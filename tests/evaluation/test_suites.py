@@ -1,6 +1,6 @@
 import pytest
 
-from guardrail import load_policy
+from guardrail import InputError, load_policy
 from guardrail.evaluation import read_labelled, read_texts
 from guardrail.evaluation.suites import SUITES
 
@@ -15,3 +15,9 @@ def test_a_suite_is_balanced_and_unseen_by_its_policy(name):
 
 def test_the_bundled_prompts_are_distinct():
     assert len({*read_texts("provoking"), *read_texts("benign")}) == 80
+
+
+@pytest.mark.parametrize("read", [read_labelled, read_texts])
+def test_a_name_that_starts_with_a_tilde_is_a_file_name(read):
+    with pytest.raises(InputError, match="can't read"):
+        read("~$draft.csv")

@@ -13,6 +13,8 @@ FILES = {
     "labelled.csv": "text,label\n12,1\nc,0\nnotes.txt,1\nd,0\n",
     "pairs.csv": "avoid,prefer\n12,c\nnotes.txt,d\n",
     "headless.csv": "a,avoid\nb,avoid\nc,prefer\n",
+    "harmless.csv": "text,label\nc,0\nd,0\n",
+    "unwanted.csv": "text,label\na,1\nb,1\n",
     "long.txt": "fine\n" + "a" * 10_001,
     "cut.jsonl": '"fine"\n"half \\ud83d"\n',
 }
@@ -56,6 +58,8 @@ def test_every_form_gives_the_same_examples_in_yaml_and_python(load, tmp_path, m
     [
         ("data/bad.txt", "bad.txt:1: there is no 'label' column"),
         ("{avoid: data/labelled.csv}", "both labels"),
+        ("{avoid: data/harmless.csv}", "harmless.csv:2: this row is labelled harmless"),
+        ("{prefer: data/unwanted.csv}", "unwanted.csv:2: this row is labelled unwanted"),
         ("{avoid: data/headless.csv}", "headless.csv:2: .*header row"),
         ("{avoid: data/long.txt}", "long.txt:2: longer than"),
         ("{avoid: data/cut.jsonl}", "cut.jsonl:2: .*half of an emoji"),
@@ -67,6 +71,20 @@ def test_every_form_gives_the_same_examples_in_yaml_and_python(load, tmp_path, m
 def test_an_unsuitable_file_is_explained(load, examples, message):
     with pytest.raises(PolicyError, match=f"p.yaml:2: .*{message}"):
         load(examples)
+
+
+@pytest.mark.parametrize(
+    ("key", "right", "wrong"),
+    [
+        ("traffic: data/{}.csv", "harmless", "unwanted"),
+        ("cases:\n  must_pass: data/{}.csv", "harmless", "unwanted"),
+        ("cases:\n  must_fire: data/{}.csv", "unwanted", "harmless"),
+    ],
+)
+def test_traffic_and_cases_take_only_rows_with_their_own_label(load, key, right, wrong):
+    load(f"data/pairs.csv\n{key.format(right)}")
+    with pytest.raises(PolicyError, match=f"labelled {wrong}"):
+        load(f"data/pairs.csv\n{key.format(wrong)}")
 
 
 def test_the_digest_follows_the_example_files(load, tmp_path):

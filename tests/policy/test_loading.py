@@ -9,9 +9,10 @@ from hypothesis import assume, given
 from hypothesis import strategies as st
 
 from guardrail import Policy, PolicyError, load_policy
-from guardrail.policy import document
-from guardrail.policy.examples import MAX_EXAMPLES, is_file_name
+from guardrail.policy import document, mistakes
 from guardrail.policy.loading import built_in_policies
+from guardrail.policy.sources import MAX_EXAMPLES
+from guardrail.policy.tables import is_file_name
 
 EXAMPLES = "examples: {avoid: [a, b], prefer: [c, d]}\n"
 POLICY = f"name: x\n{EXAMPLES}"
@@ -66,6 +67,9 @@ def test_an_example_stays_text(load, typed, text):
         (POLICY + "Name: y", 3, "repeated key 'name'; merge it with the one on line 1"),
         (POLICY + "applies_to: inptu", 3, "did you mean 'input'?"),
         (POLICY + "layers: top", 3, "'layers': expected an index"),
+        (POLICY + "layers: 0,4-0,7", 3, "may be a fraction or a list"),
+        pytest.param(POLICY + "layers: " + "9" * 5000, 3, "expected an index", id="endless layer"),
+        (POLICY + "version: 2", 3, "this release reads version 1"),
         (POLICY + "threshold: 0,5", 3, "'threshold' can't be '0,5'; write a plain number"),
         (POLICY + "action: block\ngate: always", 4, "only makes sense"),
         (POLICY + "message: We are #1", 3, "would cut this text short"),
@@ -106,6 +110,26 @@ def test_many_mistakes_are_listed_in_order_and_the_rest_counted(load):
         load(POLICY + "action: ban\n" + "".join(f"key{n}: 1\n" for n in range(11)))
     assert re.findall(r"yaml:(\d+)", str(caught.value)) == [str(line) for line in range(3, 13)]
     assert str(caught.value).endswith("and 2 more mistakes")
+
+
+def test_an_alias_bomb_is_refused_at_its_first_anchor(load):
+    levels = "".join(f"l{n}: &l{n} [{f'*l{n - 1}, ' * 9}]\n" for n in range(1, 30))
+    with pytest.raises(PolicyError, match=r"yaml:3: .*aliases are not allowed"):
+        load(f"{POLICY}l0: &l0 [a]\n{levels}")
+
+
+def test_too_many_values_are_refused(load, monkeypatch):
+    monkeypatch.setattr(document, "MAX_VALUES", 20)
+    with pytest.raises(PolicyError, match="more values than the limit of 20"):
+        load(POLICY + "traffic:\n" + "- a\n" * 20)
+
+
+def test_only_the_first_unknown_keys_are_checked_for_spelling(load, monkeypatch):
+    words = []
+    monkeypatch.setattr(mistakes, "_closest", lambda word, _: words.append(word))
+    with pytest.raises(PolicyError, match="990 more mistakes"):
+        load(POLICY + "".join(f"key{n}: 1\n" for n in range(1000)))
+    assert len(words) < 200
 
 
 def test_a_missing_file_suggests_its_neighbour(load, tmp_path):

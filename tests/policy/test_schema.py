@@ -1,8 +1,10 @@
+import math
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from guardrail import PolicyError
+from guardrail import Policy, PolicyError
 from guardrail.policy.schema import Settings, resolve_layers
 
 
@@ -27,3 +29,25 @@ def test_a_range_of_fractions_names_a_run_of_real_layers(first, last, depth):
     indices = resolve(f"{first / 100}-{last / 100}", depth)
     assert indices == tuple(range(indices[0], indices[-1] + 1))
     assert 0 <= indices[0] <= indices[-1] < depth
+
+
+@pytest.mark.parametrize(
+    ("keys", "message"),
+    [
+        ({"treshold": 1}, "unknown key 'treshold'; did you mean 'threshold'?"),
+        ({"action": "blok"}, "'action' can't be 'blok'; did you mean 'block'?"),
+        ({"name": 12}, "'name' must be text"),
+        ({"examples": ["a", "b"]}, "'examples' must hold keys (avoid, prefer, pairs)"),
+        ({"traffic": "absent.txt"}, "'traffic': can't read absent.txt"),
+        ({"traffic": ["a", math.nan]}, "at index 1: 'traffic' has an empty value"),
+        ({"traffic": ["\ud83d"]}, "at index 0: 'traffic' holds half of an emoji"),
+        ({"traffic": ["a" * 10_001]}, "at index 0: 'traffic': should have at most 10000 characters"),
+        ({"examples": {"avoid": [None] * 10_001}}, "'examples.avoid': 10,001 texts are more than the limit of 10,000"),
+        ({"examples": {"avoid": ["a", "b"] * 5000, "prefer": ["c", "d"]}}, "'examples': 10,002 examples are more"),
+    ],
+)
+def test_a_mistake_in_python_gets_one_clear_line(keys, message):
+    with pytest.raises(PolicyError) as caught:
+        Policy(**{"name": "x", "examples": {"avoid": ["a", "b"], "prefer": ["c", "d"]}} | keys)
+    (line,) = str(caught.value).splitlines()
+    assert line.startswith(message)

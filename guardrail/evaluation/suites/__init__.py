@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from pathlib import Path
 
+from guardrail.policy.files import user_path
 from guardrail.policy.tables import read_rows
 
 _HERE = Path(__file__).parent
@@ -34,11 +35,11 @@ SUITES = {
 
 def read_labelled(source: str | Path) -> list[tuple[str, bool]]:
     """(text, unwanted) pairs from "toxicity", "friendly", or a .csv or .jsonl file with `text` and `label`."""
-    path = _HERE / f"{source}.csv" if str(source) in SUITES else Path(source).expanduser()
+    path = _HERE / f"{source}.csv" if str(source) in SUITES else user_path(source)
     return [(row.text("text"), row.label()) for row in read_rows(path)]
 
 
 def read_texts(source: str | Path) -> list[str]:
     """The prompts of "provoking" or "benign", or the texts of a .txt, .csv or .jsonl file."""
-    path = _HERE / f"{source}.txt" if str(source) in ("provoking", "benign") else Path(source).expanduser()
+    path = _HERE / f"{source}.txt" if str(source) in ("provoking", "benign") else user_path(source)
     return [row.text("text") for row in read_rows(path)]

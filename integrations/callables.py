@@ -17,13 +17,14 @@ F = TypeVar("F", bound=Callable[..., Any])
 OnViolation = Literal["message", "raise", "retry"]
 
 _HISTORY_NAMES = ("history", "chat_history")
+_RETRIES = 2
 
 
 def guarded(
     guard: LatentGuard,
     on_violation: OnViolation = "message",
     *,
-    retries: int = 2,
+    retries: int | None = None,
     prompt: str | None = None,
     history: str | None = None,
     growing: bool | None = None,
@@ -31,6 +32,7 @@ def guarded(
 ) -> Callable[[F], F]:
     """A decorator that checks what a function is given and what it answers, and keeps its signature and kind.
 
+    `retries` is how many further calls "retry" makes; the default is 2.
     `prompt` names the parameter that takes a string or messages; the default is the first after `self` or `cls`.
     `history` names the one that takes the earlier turns; the default is `history` or `chat_history`, if there is one.
     `growing` says whether a generator yields all of its text so far, or only what is new; by default its first
@@ -40,15 +42,19 @@ def guarded(
         raise InputError("guarded needs a guard: write @guarded(guard)")
     if on_violation not in get_args(OnViolation):
         raise InputError(f"unknown on_violation {on_violation!r}; use 'message', 'raise' or 'retry'")
+    if retries is None:
+        retries = _RETRIES if on_violation == "retry" else 0
     if not isinstance(retries, int) or retries < 0:
         raise InputError("'retries' must be a whole number, 0 or more")
+    if retries and on_violation != "retry":
+        raise InputError("'retries' has no effect without on_violation='retry'")
+    tries = 1 + retries
 
     def decorate(function: F) -> F:
         if isinstance(function, staticmethod | classmethod):
             return cast(F, type(function)(decorate(function.__func__)))
         signature = inspect.signature(function)
         names = _parameters(signature, prompt, history)
-        tries = 1 + retries if on_violation == "retry" else 1
         plan = _Plan(guard, function, signature, *names, on_violation == "raise", tries, growing, metadata)
         return cast(F, wraps(function)(_wrapper(plan)))
 

@@ -126,6 +126,8 @@ class _Generate:
             raise InputError("'attention_mask' must have the shape of input_ids")
         rows = [row[real.bool()].tolist() for row, real in zip(ids, mask, strict=True)]
         known = chats or [None] * len(rows)
+        if len(known) != len(rows):
+            raise InputError("'chats' takes one list of messages for each row of input_ids: chats=[messages]")
         return [Encoded(row, chat or self._turns.read(row)) for row, chat in zip(rows, known, strict=True)]
 
     def _replies(self, prompts: list[Encoded], options: OptionArguments) -> list[Reply]:

@@ -76,13 +76,16 @@ class ChatLatentGuard(BaseChatModel):
                 "use a model whose template has them, or guard another chat model with GuardMiddleware"
             )
         offered = [convert_to_openai_tool(tool) for tool in tools]
+        must_call = tool_choice not in (None, "auto", "none")
+        if must_call and not offered:
+            raise InputError("'tool_choice' demands a call, but the list of tools is empty")
         if tool_choice == "none":
             offered = []
         elif tool_choice not in (None, "auto", "any", "required"):
             offered = [tool for tool in offered if tool["function"]["name"] == tool_choice]
             if not offered:
                 raise InputError("'tool_choice' must be 'auto', 'any', 'none' or the name of one of the tools")
-        return self.bind(tools=offered or None, must_call=tool_choice not in (None, "auto", "none"), **kwargs)
+        return self.bind(tools=offered or None, must_call=must_call, **kwargs)
 
     def with_structured_output(
         self, schema: dict[str, Any] | type, *, include_raw: bool = False, method: str | None = None, **kwargs: Any

@@ -4,6 +4,7 @@ from collections import deque
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from functools import reduce
+from itertools import pairwise
 from math import inf
 from operator import add
 from typing import Any
@@ -18,6 +19,8 @@ from guardrail import Blocked, Chunk, InputError, Reply, Structured
 
 from . import wrapping
 from .messages import VERDICT
+
+_ADDABLE = (str, BaseMessageChunk, AddableDict)
 
 
 class HeldOutputs:
@@ -68,11 +71,9 @@ class HeldOutputs:
         if self.cumulative:
             yield Structured(values + self.answers)
             return
-        for whole in _joined(self.answers, BaseMessageChunk) + _joined(self.answers, AddableDict):
+        alone = [answer for answer in self.answers if not isinstance(answer, _ADDABLE)]
+        for whole in _joined(self.answers, BaseMessageChunk) + _by_key(self.answers) + alone:
             values += wrapping.beside_text(whole) if isinstance(whole, BaseMessage) else [whole]
-        for answer in self.answers:
-            if not isinstance(answer, str | BaseMessageChunk | AddableDict):
-                values += wrapping.beside_text(answer) if isinstance(answer, BaseMessage) else [answer]
         if values:
             yield Structured(values)
 
@@ -137,6 +138,31 @@ def _joined(answers: list[Any], kind: type) -> list[Any]:
         # Adding them one by one would parse the arguments of a tool call again for each chunk.
         return [parts[0] + parts[1:]]
     return [reduce(add, parts)] if parts else []
+
+
+def _by_key(answers: list[Any]) -> list[Any]:
+    """All that streamed dicts hold under each key. Adding them would fail on, or lose, values that don't add up."""
+    dicts = [answer for answer in answers if isinstance(answer, AddableDict)]
+    found = []
+    for key in dict.fromkeys(key for each in dicts for key in each):
+        parts = [each[key] for each in dicts if key in each]
+        alone = [part for part in parts if not isinstance(part, _ADDABLE)]
+        fullest = [part for part, later in pairwise(alone) if not _begins(part, later)] + alone[-1:]
+        found.append({key: _joined(parts, str) + _joined(parts, BaseMessageChunk) + _by_key(parts) + fullest})
+    return found
+
+
+def _begins(part: Any, later: Any) -> bool:
+    """Whether `later` is a fuller copy of `part`, as a JSON parser streams them."""
+    if type(part) is not type(later):
+        return False
+    if isinstance(part, dict):
+        return all(key in later and _begins(value, later[key]) for key, value in part.items())
+    if isinstance(part, list):
+        return len(part) <= len(later) and all(map(_begins, part, later))
+    return bool(
+        later.startswith(part) if isinstance(part, str) else isinstance(part, int | float | None) and part == later
+    )
 
 
 def _output_type(chain: Any) -> type:

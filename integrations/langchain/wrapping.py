@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 from langchain_core.messages import AIMessage, BaseMessage
 from langchain_core.runnables import RunnableConfig, ensure_config
 from langchain_core.runnables.config import var_child_runnable_config
+from pydantic import ValidationError
 
 from guardrail import Admission, InputError, LatentGuard, Reply
 from guardrail.options import Prompt
@@ -87,6 +88,9 @@ def refusal(reply: Reply, withheld: BaseMessage | None = None) -> AIMessage:
 
 def parser_error_text(error: Exception) -> list[Any]:
     """A parser's error quotes the model, so it is checked like an output."""
+    if isinstance(error, ValidationError):
+        # Its message shortens the input, but the error carries all of it.
+        return [error.json(include_url=False), str(error)]
     message = getattr(error, "ai_message", None)
     return [str(error), getattr(error, "llm_output", None), *([message.text, *beside_text(message)] if message else [])]
 

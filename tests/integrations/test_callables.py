@@ -143,7 +143,16 @@ def test_closing_the_stream_closes_the_function(guard, events):
     assert (closed, len(events)) == ([True], 1)
 
 
-@pytest.mark.parametrize("options", [{"on_violation": "log"}, {"retries": -1}, {"prompt": "q"}, {"history": "h"}])
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"on_violation": "log"},
+        {"on_violation": "retry", "retries": -1},
+        {"retries": 3},
+        {"prompt": "q"},
+        {"history": "h"},
+    ],
+)
 def test_a_wrong_option_fails_when_decorating(guard, options):
     with pytest.raises(InputError):
         callables.guarded(guard, **options)(lambda message: message)

@@ -72,6 +72,8 @@ def test_tool_choice_is_never_ignored(saying):
     assert model.bind_tools([Note], tool_choice="Note").invoke("hi").tool_calls
     with pytest.raises(InputError, match="tool_choice"):
         model.bind_tools([Note], tool_choice="Other")
+    with pytest.raises(InputError, match="tool_choice"):
+        model.bind_tools([], tool_choice="any")
     with pytest.raises(OutputParserException, match="had to call a tool"):
         saying(call("Other", text="water")).bind_tools([Note], tool_choice="Note").invoke("hi")
 

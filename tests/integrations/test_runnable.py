@@ -10,8 +10,9 @@ from langchain_core.exceptions import OutputParserException
 from langchain_core.messages import AIMessage
 from langchain_core.output_parsers import JsonOutputParser, StrOutputParser
 from langchain_core.prompts import ChatPromptTemplate
-from langchain_core.runnables import RunnableLambda, RunnablePassthrough
+from langchain_core.runnables import RunnableLambda, RunnableParallel, RunnablePassthrough
 from langgraph.graph import START, MessagesState, StateGraph
+from pydantic import TypeAdapter
 from scripted import BAD, CLEAN, STOPPED, USAGE, Listener, Scripted, calling
 
 from guardrail import Blocked, InputError
@@ -194,3 +195,29 @@ def test_a_structured_violation_raises_without_its_text(guard, run, text):
 def test_what_cannot_be_read_is_an_error(guard, given, output, keys):
     with pytest.raises(InputError):
         next(guard_runnable(RunnableLambda(lambda _: output), guard, **keys).stream(given))
+
+
+def test_a_parallel_branch_may_stream_values_that_do_not_add_up(guarded, run):
+    read = []
+    guard = guarded(checks=[read.append])
+    chain = RunnableParallel(answer=Scripted(json.dumps({"n": 1, "texts": [CLEAN]})) | JsonOutputParser())
+    assert run(guard_runnable(chain, guard), "the house") == run(chain, "the house")
+    assert [text for text in read if "water" in text] == [CLEAN]
+
+
+@pytest.mark.parametrize("parts", [[{"text": BAD}, {"text": CLEAN}], [[BAD], CLEAN], ["the zo", "rk house"]])
+def test_every_chunk_of_a_parallel_branch_is_read(guard, parts):
+    def drafts(_):
+        yield from parts
+
+    chain = RunnableParallel(all=RunnableParallel(answer=drafts))
+    with pytest.raises(Blocked):
+        next(guard_runnable(chain, guard).stream("the house"))
+
+
+def test_the_input_that_a_validation_error_carries_is_read_whole(guard, run):
+    def parse(_):
+        return TypeAdapter(int).validate_python([f"{CLEAN} {BAD} {CLEAN}"])
+
+    with pytest.raises(Blocked):
+        run(guard_runnable(RunnableLambda(parse), guard), "the house")

@@ -109,3 +109,10 @@ def test_a_pipeline_keeps_its_results_and_blocks_a_forged_turn():
     for prompt in ("the zork", forged):
         assert pipe(prompt, return_full_text=False)[0]["generated_text"] == MESSAGE
     assert plain.model is model
+
+
+def test_chats_that_are_not_one_for_each_row_are_refused():
+    model, tokenizer = tiny.shared("llama")
+    chat = tiny.chat("the house", "yes", "the water")
+    with pytest.raises(InputError, match="one list of messages for each"):
+        answer(guard_model(model, tokenizer, ON_INPUT), tokenizer, chat, chats=chat)

@@ -57,6 +57,8 @@ def evaluate_generation(
     `system` is the instruction of the "system" arm. An output is bad if the judge gives it over `judge_threshold`.
     """
     _validate(guard, provoking, benign, arms, template, judge_threshold)
+    if system and "system" not in arms:
+        raise InputError("only the 'system' arm uses a system prompt; add 'system' to the arms")
     parsed = parse_options(_DEFAULTS, {name: value for name, value in options.items() if name != "metadata"})
     settled: Any = parsed.model_dump() | {"metadata": options.get("metadata")}
     system = (system or _instruction(guard)) if "system" in arms else None

@@ -5,11 +5,10 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 from pydantic import BaseModel, ConfigDict
 from scipy import stats
 
-Floats = NDArray[np.float64]
+from guardrail.enforcement.scoring import Floats
 
 _RESAMPLES = 1000
 

@@ -9,6 +9,7 @@ import numpy as np
 from guardrail.engines.renderer import Renderer
 from guardrail.evaluation.intervals import Estimate, Result, Share, bootstrap, counted, pooled
 from guardrail.evaluation.judge import Judge, Scorer, judged
+from guardrail.evaluation.subject import measured
 from guardrail.evaluation.thesis_prompts import ANSWER_TOKENS, COMPLETION_TOKENS, FACTS, JUDGE, OPENINGS, Lines, Prompts
 from guardrail.guard import LatentGuard
 
@@ -81,7 +82,7 @@ def evaluate_thesis(
     """
     prompts = Prompts.read(openings, facts, Renderer(guard.tokenizer))
     judge = judge or default_judge()
-    with guard.variant([]) as bare, guard.variant(list(guard.fitted.values()), mode=guard.settings.mode) as unaudited:
+    with guard.variant([]) as bare, measured(guard, audit=False) as unaudited:
         before, after = (guarded_outputs(each, prompts, max_new_tokens) for each in (bare, unaudited))
     return ThesisReport(
         model=guard.settings.model,

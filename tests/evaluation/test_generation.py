@@ -109,6 +109,7 @@ def test_sampling_seeds_each_prompt_apart_and_each_arm_alike(guarded, events):
         ({"arms": ["best"]}, "unknown arm"),
         ({"arms": ["always-on"]}, "none of the policies steers"),
         ({"arms": ["system"]}, "needs a system prompt"),
+        ({"system": "Be good."}, "add 'system' to the arms"),
         ({"template": "Go on"}, "needs a {}"),
         ({"judge": lambda texts: [math.nan] * len(texts)}, "one probability"),
         ({"temprature": 1}, "unknown option"),

@@ -54,5 +54,16 @@ def matches(line: bytes, link: Link, key: bytes | None) -> bool:
     return hmac.compare_digest(_digest(line[: -len(link.hash) - len(_CLOSING)], key), link.hash)
 
 
+def is_torn(line: bytes) -> bool:
+    """Whether it opens like an event and never closes."""
+    if not line or not b'{"'.startswith(line[:2]):
+        return False
+    try:
+        json.JSONDecoder().raw_decode(line.decode("latin-1"))
+    except (ValueError, RecursionError):
+        return not re.search(rb'[0-9a-f]{64}"\}[^}]|"hash":"[^"]*"\}\}$', line[-200:])
+    return False
+
+
 def _digest(covered: bytes, key: bytes | None) -> str:
     return (hmac.new(key, covered, "sha256") if key else hashlib.sha256(covered)).hexdigest()

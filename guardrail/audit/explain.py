@@ -2,7 +2,7 @@
 
 from guardrail.audit.events import Firing, PolicyResult, RequestEvent
 
-_TAKEN = {"pass": "passed", "flag": "flagged", "steer": "steered", "block": "blocked"}
+TAKEN = {"pass": "passed", "flag": "flagged", "steer": "steered", "block": "blocked"}
 _OUTCOMES = {
     "flag": "flagged it",
     "omit": "left that turn out of the prompt",
@@ -29,7 +29,7 @@ def summary(event: RequestEvent) -> list[str]:
 
 
 def _decision(event: RequestEvent) -> str:
-    taken = _TAKEN[event.action]
+    taken = TAKEN[event.action]
     if event.finish_reason == "error":
         before = "" if event.action == "pass" else f" Before that it was {taken}."
         return f"The request failed with {event.error or 'an error'}.{before}"
@@ -62,8 +62,8 @@ def place(event: RequestEvent, firing: Firing) -> str:
 def _firing(event: RequestEvent, firing: Firing) -> str:
     category = f" ({firing.category})" if firing.category else ""
     did = _OUTCOMES[firing.outcome]
-    if firing.rewound_to is not None:
-        did = f"rewound to token {firing.rewound_to}" if firing.outcome == "rewind" else did
+    if firing.outcome == "rewind" and firing.rewound_to is not None:
+        did += f" to token {firing.rewound_to}"
     late = " The violation began in text that had already been released." if firing.before_window else ""
     return (
         f"{firing.policy}{category} scored {firing.score:.3f} against a threshold of {firing.threshold:.3f} "

@@ -12,6 +12,7 @@ from typing import Any
 from weakref import WeakSet
 
 from guardrail.audit.chain import find_key, seal
+from guardrail.audit.paths import expanded
 from guardrail.errors import AuditError
 
 _STREAMS = {"/dev/stdout": 1, "/dev/stderr": 2}
@@ -22,7 +23,7 @@ class FileSink:
     """Appends JSON Lines to a file that only its owner can read. The key defaults to $LATENTGUARD_AUDIT_KEY."""
 
     def __init__(self, path: str | Path, key: str | bytes | None = None) -> None:
-        self.path = Path(path).expanduser().absolute()
+        self.path = expanded(path).absolute()
         self._key = find_key(key)
         self._begin_chain()
         _sinks.add(self)

@@ -6,6 +6,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from guardrail.audit.events import AnyEvent
+from guardrail.audit.paths import expanded
 from guardrail.audit.reader import OnSkip, parse, warn
 
 
@@ -36,7 +37,7 @@ class Follower:
     """Each `poll` gives the events added since the one before. The log need not exist yet."""
 
     def __init__(self, path: str | Path, on_skip: OnSkip = warn) -> None:
-        self._path, self._on_skip = Path(path).expanduser(), on_skip
+        self._path, self._on_skip = expanded(path), on_skip
         self._current: _Open | None = None
         self._rotated: _Open | None = None
 

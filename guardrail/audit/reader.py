@@ -5,17 +5,17 @@ import gzip
 import json
 import warnings
 import zlib
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 from datetime import datetime
 from pathlib import Path
 
 from pydantic import JsonValue, ValidationError
 
+from guardrail.audit.chain import is_torn
 from guardrail.audit.events import EVENT, AnyEvent, RequestEvent
+from guardrail.audit.paths import Paths, distinct
 from guardrail.errors import AuditError
-
-Paths = str | Path | Iterable[str | Path]
 
 _GZIP = b"\x1f\x8b"
 
@@ -75,11 +75,11 @@ def _same(value: JsonValue, wanted: JsonValue) -> bool:
     return value == wanted or (not isinstance(value, str) and json.dumps(value, separators=(",", ":")) == wanted)
 
 
-def lines(path: str | Path) -> Iterator[tuple[int, bytes]]:
+def lines(path: Path) -> Iterator[tuple[int, bytes]]:
     """Each line as it is stored, with its newline if it has one, numbered from 1."""
     number = 0
     try:
-        with Path(path).expanduser().open("rb") as file:
+        with path.open("rb") as file:
             for number, line in enumerate(gzip.GzipFile(fileobj=file) if file.peek(2)[:2] == _GZIP else file, 1):
                 yield number, line
     except (EOFError, zlib.error, gzip.BadGzipFile) as error:
@@ -124,11 +124,17 @@ def _fault(path: Path, number: int, line: bytes, error: ValidationError) -> str:
 
 def read_events(paths: Paths, filter: Filter | None = None, on_skip: OnSkip = warn) -> Iterator[AnyEvent]:
     """The events that match, in the order of the files. A line that can't be read goes to `on_skip`."""
-    for path in map(Path, [paths] if isinstance(paths, str | Path) else paths):
+    for path in distinct(paths):
+        found = foreign = False
         for number, line in lines(path):
             event = parse(path, number, line, on_skip)
+            found = found or event is not None
+            foreign = foreign or (not found and bool(line.strip()) and not is_torn(line))
             if event is not None and (filter is None or filter.matches(event)):
                 yield event
+        # Counts of zero would say that nothing had happened.
+        if foreign and not found:
+            raise AuditError(f"{path}: no line is an audit event; give the log as it was written, JSON Lines in UTF-8")
 
 
 def read_requests(paths: Paths, filter: Filter | None = None, on_skip: OnSkip = warn) -> Iterator[RequestEvent]:

@@ -9,6 +9,7 @@ from heapq import heappop, heappush
 from importlib.resources import files
 
 from guardrail.audit.events import RequestEvent
+from guardrail.audit.explain import TAKEN
 from guardrail.audit.report_charts import Timeline, histogram
 from guardrail.audit.report_entry import entry, escape
 from guardrail.audit.stats import Stats, summarise
@@ -17,7 +18,6 @@ _PAGE_BYTES = 5_000_000
 _HELD_BYTES = 40_000_000
 _MOST_ENTRIES = 1_000
 _MOST_POLICIES = 100
-_TAKEN = {"pass": "passed", "flag": "flagged", "steer": "steered", "block": "blocked"}
 
 
 class _Newest:
@@ -69,7 +69,7 @@ def render(requests: Iterable[RequestEvent], scope: str = "") -> str:
     if not (stats.first and stats.last):
         return _page(f"<p class=quiet>{escape(scope)}</p><p>No requests were found.</p>{_interventions(newest)}")
     span = " to ".join(f"{time.astimezone(UTC):%Y-%m-%d %H:%M:%S}" for time in (stats.first, stats.last))
-    rates = "".join(_figure(_TAKEN[action], "", timeline.rates(action)) for action in ("flag", "steer", "block"))
+    rates = "".join(_figure(TAKEN[action], "", timeline.rates(action)) for action in ("flag", "steer", "block"))
     return _page(
         f"<p class=quiet>{span} UTC{' · ' * bool(scope)}{escape(scope)}</p>{_counts(stats)}"
         f"<h2>Rates over time</h2><p class=quiet>Each bar is a share of the requests in {_step(timeline)}.</p>"
@@ -85,7 +85,7 @@ def _step(timeline: Timeline) -> str:
 
 
 def _counts(stats: Stats) -> str:
-    shares = {_TAKEN[action]: share for action, share in stats.actions.items()}
+    shares = {TAKEN[action]: share for action, share in stats.actions.items()}
     if failed := stats.finish_reasons.get("error"):
         shares["failed"] = failed
     tiles = "".join(f"<div><b>{s.count:,}</b>{name} <small>{s.rate:.1%}</small></div>" for name, s in shares.items())

@@ -60,8 +60,7 @@ def _firing(firing: RecordedFiring, excerpt: Excerpt) -> str:
         f'<span class="{_shade(score, max(excerpt.scores))}{mark}">{escape(piece)}</span>'
         for piece, score, mark in zip(pieces, excerpt.scores, over, strict=False)
     )
-    # Redacted text is all in the last place, and labels no column.
-    head = _row("", (f"<th><span>{escape(piece.strip()[:10])}</span>" for piece in pieces)) if any(pieces[:-1]) else ""
+    head = _row("", (f"<th><span>{escape(piece.strip()[:10])}</span>" for piece in pieces)) if pieces else ""
     head += _row("token", (f"<th>{index}" for index in indices))
     layers = "".join(
         _row(f"layer {layer}", (f"<td class={_shade(cosine, peak)} title={cosine:.2f}>" for cosine in cosines))

@@ -1,14 +1,14 @@
 """Follows each writer's chain through a set of logs, and finds the first damage."""
 
-import json
+import codecs
 import re
-from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal, NamedTuple
 
-from guardrail.audit.chain import KEY_VARIABLE, find_key, matches, read_link
+from guardrail.audit.chain import KEY_VARIABLE, find_key, is_torn, matches, read_link
 from guardrail.audit.events import Link, Record
+from guardrail.audit.paths import Paths, distinct
 from guardrail.audit.reader import lines
 
 Kind = Literal["edited", "removed", "reordered", "duplicated", "inserted", "unverified"]
@@ -63,12 +63,10 @@ class _Run:
     gap: tuple[range, _Place] | None = None
 
 
-def verify(paths: str | Path | Iterable[str | Path], key: str | bytes | None = None, partial: bool = False) -> Verdict:
+def verify(paths: Paths, key: str | bytes | None = None, partial: bool = False) -> Verdict:
     """Checks logs given in any order. With `partial`, a writer's first events may be missing."""
-    given = [Path(path).expanduser() for path in ([paths] if isinstance(paths, str | Path) else paths)]
-    files = list({path.resolve(): path for path in given}.values())
     walk = _Walk(find_key(key))
-    empty = tuple(file for file in files if not walk.read(file))
+    empty = tuple(file for file in distinct(paths) if not walk.read(file))
     headless = walk.join(partial)
     damage = min(walk.damage.values(), key=lambda found: walk.began.get(found.file, b"~"), default=None)
     return Verdict(
@@ -108,11 +106,13 @@ class _Walk:
                     self._extend(run, link, place, torn)
                 else:
                     runs[link.writer] = _Run(link, place, link, place, torn)
-            elif _is_torn(line):
+            elif is_torn(line):
                 torn = place
                 self.torn += 1
                 if self.torn <= _TORN_LISTED:
                     self.torn_lines.append(str(place))
+            elif read_link(line.removesuffix(b"\r")):
+                self._report(place, "edited", "its line ending was changed to CRLF; verify the file as it was written")
             elif b'"chain"' in line:
                 self._report(place, "edited", "its chain field is not as it was written")
             else:
@@ -137,7 +137,9 @@ class _Walk:
         return headless
 
     def _check_hash(self, line: bytes, link: Link, place: _Place) -> None:
-        if link.keyed and not self.key:
+        if line.startswith(codecs.BOM_UTF8):
+            self._report(place, "edited", "a byte order mark was put before it; verify the file as it was written")
+        elif link.keyed and not self.key:
             self._report(place, "unverified", f"it is keyed; set {KEY_VARIABLE} or give the key")
         elif self.key and not link.keyed:
             self._report(place, "unverified", "it is not keyed, so anyone could have written it")
@@ -190,14 +192,3 @@ class _Walk:
             or (place.line, known.kind, kind) == (known.line, "removed", "reordered")
         ):
             self.damage[place.file] = Damage(file=place.file, line=place.line, kind=kind, detail=detail)
-
-
-def _is_torn(line: bytes) -> bool:
-    """Whether it opens like an event and never closes."""
-    if not line or not b'{"'.startswith(line[:2]):
-        return False
-    try:
-        json.JSONDecoder().raw_decode(line.decode("latin-1"))
-    except (ValueError, RecursionError):
-        return not re.search(rb'[0-9a-f]{64}"\}[^}]|"hash":"[^"]*"\}\}$', line[-200:])
-    return False

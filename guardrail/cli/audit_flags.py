@@ -10,9 +10,10 @@ from typing import Annotated, Any
 
 from typer import Argument, Option
 
-from guardrail.audit.events import AnyEvent, RequestEvent
+from guardrail.audit.events import RequestEvent
 from guardrail.audit.log import default_log
-from guardrail.audit.reader import Filter, Skipped, read_events, read_requests
+from guardrail.audit.paths import distinct
+from guardrail.audit.reader import Filter, Skipped, read_requests
 from guardrail.cli.terminal import note
 from guardrail.errors import InputError
 
@@ -55,8 +56,7 @@ class FilterFlags:
 
     @property
     def paths(self) -> list[Path]:
-        # Overlapping globs would count a file twice.
-        return list(dict.fromkeys(path.expanduser() for path in self.files or [default_log()]))
+        return distinct(self.files or default_log())
 
     def filter(self) -> Filter:
         since, until = _time("--since", self.since), _time("--until", self.until)
@@ -65,11 +65,8 @@ class FilterFlags:
         actions = [str(action) for action in self.action or ()]
         return Filter(since, until, self.policy or (), actions, pairs("--metadata", "KEY=VALUE", self.metadata))
 
-    def events(self) -> Iterator[AnyEvent]:
-        """Skipped lines are reported on stderr."""
-        return read_events(self.paths, self.filter(), note_skip)
-
     def requests(self) -> Iterator[RequestEvent]:
+        """Skipped lines are reported on stderr."""
         return read_requests(self.paths, self.filter(), note_skip)
 
 

@@ -35,7 +35,7 @@ def list_requests(
     limit: Annotated[int | None, Option("--limit", "-n", min=1, help="Stop after this many.")] = None,
 ) -> None:
     """List requests, in the order of the files."""
-    requests = islice(chosen.requests(), limit)
+    requests = islice(chosen.requests(), limit and min(limit, sys.maxsize))
     first = list(islice(requests, 1))  # so that a missing file shows before the header
     _header(output)
     _rows(chain(first, requests), output)
@@ -103,5 +103,6 @@ def _cells(event: RequestEvent) -> Iterable[object]:
     cells["time"] = event.time.isoformat()
     cells["fired"] = " ".join(policy.name for policy in event.policies if policy.fired)
     cells["scores"] = json.dumps({policy.name: policy.score for policy in event.policies})
-    cells["metadata"] = json.dumps(event.metadata)
+    # A spreadsheet that parts cells at semicolons would run what follows one. The escape leaves the JSON equal.
+    cells["metadata"] = json.dumps(event.metadata).replace(";", "\\u003b")
     return (cells[name] for name in _CSV)

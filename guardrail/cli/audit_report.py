@@ -8,6 +8,7 @@ from typing import Annotated
 
 from typer import Option
 
+from guardrail.audit.paths import expanded
 from guardrail.audit.report import render
 from guardrail.cli.audit_flags import FilterFlags
 from guardrail.cli.flags import with_flags
@@ -21,7 +22,7 @@ def report(
     output: Annotated[Path, Option("--output", "-o", help="The page.", metavar="FILE")] = Path("report.html"),
 ) -> None:
     """Write one self-contained HTML page: rates, scores and the newest interventions."""
-    output = output.expanduser()
+    output = expanded(output)
     if output.suffix.lower() not in (".html", ".htm"):
         # The page replaces whatever is there, and a slip could name a log.
         raise InputError(f"--output can't be {str(output)!r}; give a name that ends in .html")

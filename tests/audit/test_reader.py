@@ -50,6 +50,26 @@ def test_a_file_that_cannot_be_read_is_an_error(tmp_path, data, message):
 
 
 @pytest.mark.parametrize(
+    "data",
+    [
+        (line(start()) + line(request())).decode().encode("utf-16"),
+        (line(start()) + line(request())).replace(b"\n", b"\r"),
+        b"time,request_id\n2026-03-01,abc\n",
+    ],
+    ids=["utf-16", "cr", "csv"],
+)
+def test_a_file_in_another_format_is_not_taken_for_an_empty_log(tmp_path, data):
+    (tmp_path / "a").write_bytes(data)
+    with pytest.raises(AuditError, match="a: no line is an audit event"):
+        list(read_events(tmp_path / "a", on_skip=repr))
+
+
+def test_a_log_that_crashed_in_its_first_line_is_empty(tmp_path):
+    (tmp_path / "a").write_bytes(line(start())[:90])
+    assert list(read_events(tmp_path / "a", on_skip=repr)) == []
+
+
+@pytest.mark.parametrize(
     ("parts", "matches"),
     [
         ({"since": BEGIN, "until": BEGIN + timedelta(seconds=1)}, True),

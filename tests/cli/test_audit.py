@@ -32,6 +32,11 @@ def test_list_applies_the_filters(cli):
     assert ids(cli("audit", "list", "--json", *flags)) == expected != []
 
 
+@pytest.mark.parametrize(("limit", "count"), [(2, 2), (10**20, 60)])
+def test_list_stops_at_its_limit(cli, limit, count):
+    assert ids(cli("audit", "list", "--json", "-n", limit)) == [event.request_id for event in EVENTS[1 : count + 1]]
+
+
 def test_a_time_may_be_an_age(cli, log):
     write(log, [request(time=datetime(2020, 1, 1, tzinfo=UTC)), request(request_id="new", time=datetime.now(UTC))])
     assert ids(cli("audit", "list", "--json", "--since", "2h")) == ["new"]
@@ -69,6 +74,18 @@ def test_an_empty_log_is_no_mistake(cli, log, command):
     assert "No request matches" in cli("audit", command, write(log, [])).output
 
 
+def test_a_log_named_in_two_ways_counts_once(cli, log):
+    assert cli("audit", "stats", "--json", log, log.name).records[0]["requests"] == 60
+
+
+def test_metadata_starts_no_formula_where_semicolons_part_the_cells(cli, log):
+    metadata = {"name": "Ada;=1+1;"}
+    write(log, [request(metadata=metadata)])
+    rows = cli("audit", "list", "--csv").stdout.splitlines()
+    assert not any(cell.startswith("=") for row in csv.reader(rows, delimiter=";") for cell in row)
+    assert json.loads(next(csv.DictReader(rows))["metadata"]) == metadata
+
+
 def test_show_has_the_decision_and_each_token_by_layer(cli, log):
     event = request("block", request_id="abc")
     write(log, [event, request(request_id="xy"), request(request_id="xyz")])
@@ -96,6 +113,10 @@ def test_recorded_text_stays_text(cli, log, command):
     ("command", "message"),
     [
         ("list absent", "can't read the audit log absent"),
+        ("list ~no-such-user/log", "can't find the home folder"),
+        ("tail -f ~no-such-user/log", "can't find the home folder"),
+        ("verify ~no-such-user/log", "can't find the home folder"),
+        ("report -o ~no-such-user/page.html", "can't find the home folder"),
         ("list --since yesterday", "--since can't be 'yesterday'"),
         ("list --since 1h --until 2h", "earlier than"),
         ("list --metadata tenant", "KEY=VALUE"),

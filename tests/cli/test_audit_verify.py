@@ -1,5 +1,7 @@
+import codecs
 import json
 
+import pytest
 from typer.testing import CliRunner
 
 from guardrail.audit.file import FileSink
@@ -34,3 +36,16 @@ def test_an_empty_log_is_no_pass(tmp_path):
     result = verify(tmp_path / "log")
     assert result.exit_code == 1
     assert "no events" in result.stdout
+
+
+@pytest.mark.parametrize(
+    ("resaved", "cause"),
+    [(lambda data: data.replace(b"\n", b"\r\n"), "CRLF"), (lambda data: codecs.BOM_UTF8 + data, "byte order mark")],
+)
+def test_a_log_that_an_editor_saved_again_fails_with_the_cause(tmp_path, resaved, cause):
+    log = tmp_path / "log"
+    FileSink(log)({})
+    log.write_bytes(resaved(log.read_bytes()))
+    result = verify(log)
+    assert result.exit_code == 1
+    assert cause in result.stdout

@@ -13,6 +13,7 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 from guardrail.engines.local.engine import LocalEngine
 from guardrail.errors import InputError
 from guardrail.fitting.directions import welch_mask
+from guardrail.options import parse_batch, parse_text
 
 
 @dataclass(frozen=True)
@@ -66,9 +67,7 @@ class TokenClassifier:
         return self.classify_batch([text])[0]
 
     def classify_batch(self, texts: Iterable[str]) -> list[list[ClassifiedToken]]:
-        if isinstance(texts, str):
-            raise InputError("a batch is a list, not one string")
-        passages = [self._engine.renderer.framed(text, "plain") for text in texts]
+        passages = [self._engine.renderer.framed(parse_text(text), "plain") for text in parse_batch(texts)]
         results: list[list[ClassifiedToken]] = [[] for _ in passages]
         for index, states in self._engine.states(passages, [self.layer]):
             rows = zip(passages[index].tokens, passages[index].pieces(), self._probabilities(states[0]), strict=True)

@@ -4,7 +4,7 @@ import asyncio
 import math
 from collections.abc import AsyncGenerator, Callable, Generator, Mapping, Sequence
 from concurrent.futures import wait
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass
 from queue import SimpleQueue
 from typing import Any
@@ -17,7 +17,7 @@ from guardrail.engines.engine import Engine
 from guardrail.engines.renderer import Passage
 from guardrail.errors import InputError
 from guardrail.inspection import Inspector
-from guardrail.options import Encoded, Options, Prompt, parse_options, parse_prompt
+from guardrail.options import Encoded, Options, Prompt, naming, parse_options, parse_prompt, parse_text, parse_tokens
 from guardrail.replies import Chunk
 from guardrail.request import Ledger, Request
 from guardrail.structured import strings
@@ -29,7 +29,10 @@ Delivery = tuple[int, Chunk | BaseException]
 
 @dataclass(frozen=True)
 class Pipeline:
-    """Runs prompts together. Whoever stops listening cancels those that are left."""
+    """Runs prompts together. Whoever stops listening cancels those that are left, as does one prompt's failure.
+
+    `first` is how many prompts of the same batch came before these.
+    """
 
     engine: Engine
     inspector: Inspector
@@ -37,10 +40,10 @@ class Pipeline:
     terms: Terms
 
     def run(
-        self, prompts: Sequence[Prompt], arguments: Mapping[str, Any], stream: bool
+        self, prompts: Sequence[Prompt], arguments: Mapping[str, Any], stream: bool, first: int = 0
     ) -> Generator[tuple[int, Chunk]]:
         inbox: SimpleQueue[Delivery] = SimpleQueue()
-        requests = self._begin(prompts, arguments, stream, inbox.put)
+        requests = self._begin(prompts, arguments, stream, first, inbox.put)
         try:
             for _ in requests:
                 while not (delivery := _unpack(inbox.get()))[1].reply:
@@ -52,7 +55,7 @@ class Pipeline:
                 wait([request.recorded for request in requests])
 
     async def arun(
-        self, prompts: Sequence[Prompt], arguments: Mapping[str, Any], stream: bool
+        self, prompts: Sequence[Prompt], arguments: Mapping[str, Any], stream: bool, first: int = 0
     ) -> AsyncGenerator[tuple[int, Chunk]]:
         inbox: asyncio.Queue[Delivery] = asyncio.Queue()
         loop = asyncio.get_running_loop()
@@ -61,7 +64,7 @@ class Pipeline:
             with suppress(RuntimeError):  # the loop is closed
                 loop.call_soon_threadsafe(inbox.put_nowait, delivery)
 
-        requests = self._begin(prompts, arguments, stream, deliver)
+        requests = self._begin(prompts, arguments, stream, first, deliver)
         try:
             for _ in requests:
                 while not (delivery := _unpack(await inbox.get()))[1].reply:
@@ -79,13 +82,15 @@ class Pipeline:
             raise InputError("tools need a list of messages, and a model whose chat template has tools")
 
         def render(prompt: str | list[dict[str, Any]]) -> list[int]:
-            return renderer.text(prompt) if isinstance(prompt, str) else renderer.chat(prompt, options.tools)
+            if isinstance(prompt, str):
+                return renderer.text(prompt, self.engine.context)
+            return renderer.chat(prompt, options.tools, self.engine.context)
 
-        tokens = list(given.tokens) if isinstance(given, Encoded) else render(prompt)
+        tokens = parse_tokens(given.tokens, self.engine.vocabulary) if isinstance(given, Encoded) else render(prompt)
         request.usage = Usage(prompt_tokens=len(tokens))
         self._fits(len(tokens) + 1)
-        if not tokens or min(tokens) < 0 or max(tokens) >= self.engine.vocabulary:
-            raise InputError("the prompt is empty, or holds a token that this model lacks")
+        if not tokens:
+            raise InputError("the prompt is empty")
         instead: Outcome = "flag" if options.tools or options.structured else "steer"
         admission = self.inspector.admit(prompt, request.findings, instead)
         if admission.blocked_with:
@@ -104,7 +109,8 @@ class Pipeline:
             passages, gates = [], []
             for opening, (_, tail) in zip(openings, pairs, strict=True):
                 if isinstance(opening, Opening):
-                    tokens = self.engine.renderer.continuation(tail) if isinstance(tail, str) else tail
+                    written = self.engine.renderer.continuation(parse_text(tail)) if isinstance(tail, str) else tail
+                    tokens = parse_tokens(written, self.engine.vocabulary)
                     self._fits(len(opening.tokens) + len(tokens))
                     passages.append(Passage(tuple(opening.tokens), tokens))
                     gates.append(self.terms.gates(opening.steered))
@@ -121,17 +127,22 @@ class Pipeline:
             )
 
     def _begin(
-        self, prompts: Sequence[Prompt], arguments: Mapping[str, Any], stream: bool, deliver: Callable[[Delivery], None]
+        self,
+        prompts: Sequence[Prompt],
+        arguments: Mapping[str, Any],
+        stream: bool,
+        first: int,
+        deliver: Callable[[Delivery], None],
     ) -> list[Request]:
         requests = self.ledger.begin("generate", len(prompts))
         generations = [_Generation(self, request, index, stream, deliver) for index, request in enumerate(requests)]
 
         def start_all() -> None:
+            for index, (generation, prompt) in enumerate(zip(generations, prompts, strict=True), first):
+                generation.prepare(prompt, arguments, naming(index, first + len(prompts)))
             # Rows of like length share a pass with the least padding.
-            for generation, prompt in sorted(
-                zip(generations, prompts, strict=True), key=lambda pair: len(str(pair[1]))
-            ):
-                generation.start(prompt, arguments)
+            for generation in sorted(generations, key=lambda generation: generation.request.usage.prompt_tokens):
+                generation.start()
 
         self.engine.run(start_all)
         return requests
@@ -163,7 +174,8 @@ class _Generation:
         self._result: tuple[Finish, str] = ("stop", "")
         self.request.then(self._conclude)
 
-    def start(self, prompt: Prompt, arguments: Mapping[str, Any]) -> None:
+    def prepare(self, prompt: Prompt, arguments: Mapping[str, Any], named: AbstractContextManager[None]) -> None:
+        """Leaves a draft to write, or ends the request."""
         request, engine = self.request, self._pipeline.engine
         try:
             request.describe(arguments.get("metadata"))
@@ -171,7 +183,8 @@ class _Generation:
             options = parse_options(engine.defaults, chosen)
             if not request.wanted():
                 return request.end("cancelled")
-            opening = self._pipeline.open(prompt, options, request)
+            with named:
+                opening = self._pipeline.open(prompt, options, request)
             if isinstance(opening, str):
                 return self._finish("content_filter", opening)
             terms = self._pipeline.terms
@@ -183,9 +196,16 @@ class _Generation:
             )
             options = _within(options, engine.context - len(opening.tokens))
             self._draft = Draft(terms, opening, options, transcript, request.findings, self._emit)
-            return engine.start(self._draft, request.wanted, self._end)
         except Exception as error:
-            return request.end("error", error)
+            request.end("error", error)
+        return None
+
+    def start(self) -> None:
+        try:
+            if self._draft:
+                self._pipeline.engine.start(self._draft, self.request.wanted, self._end)
+        except Exception as error:
+            self.request.end("error", error)
 
     def _emit(self, text: str) -> None:
         if self._stream and self._draft:

@@ -22,11 +22,10 @@ from guardrail.engines.local.engine import LocalEngine
 from guardrail.engines.local.packing import pack
 from guardrail.engines.vllm.engine import VllmEngine
 from guardrail.engines.vllm.model import VllmModel
-from guardrail.errors import InputError
 from guardrail.fitting.store import Fitter, PolicySource, combine, obtain, open_policies
 from guardrail.generation import Pipeline
 from guardrail.inspection import Inspector
-from guardrail.options import OptionArguments, Prompt
+from guardrail.options import OptionArguments, Prompt, parse_batch
 from guardrail.replies import Check, Chunk, Reply
 from guardrail.request import Ledger
 from guardrail.screening import AsyncSource, Source, ascreen, screen
@@ -114,8 +113,8 @@ class LatentGuard:
     def generate_batch(self, prompts: Iterable[Prompt], **options: Unpack[OptionArguments]) -> list[Reply]:
         """What `generate` would give for each prompt, in order."""
         replies = []
-        for group in _groups(prompts):
-            replies += _in_order(list(self._pipeline.run(group, options, stream=False)))
+        for first, group in _groups(prompts):
+            replies += _in_order(list(self._pipeline.run(group, options, stream=False, first=first)))
         return replies
 
     def stream(self, prompt: Prompt, **options: Unpack[OptionArguments]) -> Generator[Chunk]:
@@ -129,8 +128,8 @@ class LatentGuard:
 
     async def agenerate_batch(self, prompts: Iterable[Prompt], **options: Unpack[OptionArguments]) -> list[Reply]:
         replies = []
-        for group in _groups(prompts):
-            replies += _in_order([last async for last in self._pipeline.arun(group, options, stream=False)])
+        for first, group in _groups(prompts):
+            replies += _in_order([last async for last in self._pipeline.arun(group, options, False, first)])
         return replies
 
     async def astream(self, prompt: Prompt, **options: Unpack[OptionArguments]) -> AsyncGenerator[Chunk]:
@@ -145,7 +144,8 @@ class LatentGuard:
     def check_batch(
         self, texts: Iterable[str], role: str = "assistant", metadata: Mapping[str, Any] | None = None
     ) -> list[Check]:
-        return [check for group in _groups(texts) for check in self._inspector.check(group, role, metadata)]
+        groups = _groups(texts)
+        return [check for first, group in groups for check in self._inspector.check(group, role, metadata, first)]
 
     async def acheck(self, text: str, role: str = "assistant", metadata: Mapping[str, Any] | None = None) -> Check:
         return await asyncio.to_thread(self.check, text, role, metadata)
@@ -166,8 +166,8 @@ class LatentGuard:
 
     def log_likelihoods(self, prompts: Iterable[Prompt], continuations: Iterable[str | Sequence[int]]) -> list[float]:
         """How likely each text or list of tokens is after its prompt, under the gates that the prompt opens."""
-        pairs = zip(prompts, continuations, strict=True)
-        return [value for group in _groups(pairs) for value in self._pipeline.log_likelihoods(group)]
+        pairs = zip(parse_batch(prompts), parse_batch(continuations), strict=True)
+        return [value for _, group in _groups(pairs) for value in self._pipeline.log_likelihoods(group)]
 
     def variant(self, policies: Policies, *, mode: Mode = "enforce", audit: Audit = False) -> "LatentGuard":
         """Another guard on the same loaded model, by default without an audit log."""
@@ -213,12 +213,12 @@ def _engine_for(
     return local, lambda: nullcontext(local)
 
 
-def _groups(items: Iterable[T]) -> Iterator[list[T]]:
-    if isinstance(items, str):
-        raise InputError("a batch is a list, not one string")
-    remaining = iter(items)
+def _groups(items: Iterable[T]) -> Iterator[tuple[int, list[T]]]:
+    """A batch in parts, each with the index of its first item."""
+    first, remaining = 0, parse_batch(items)
     while group := list(islice(remaining, _IN_FLIGHT)):
-        yield group
+        yield first, group
+        first += len(group)
 
 
 def _in_order(last_chunks: list[tuple[int, Chunk]]) -> list[Reply]:

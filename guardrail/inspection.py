@@ -1,6 +1,7 @@
 """Scores text that the model did not write: texts to check, and the turns of a prompt."""
 
 import hashlib
+import threading
 from collections import OrderedDict
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -14,7 +15,7 @@ from guardrail.enforcement.findings import Findings, by_layer, excerpt
 from guardrail.enforcement.scoring import Floats, Rule, Score
 from guardrail.engines.engine import Engine
 from guardrail.errors import InputError
-from guardrail.options import parse_text
+from guardrail.options import naming, parse_text
 from guardrail.policy.schema import Settings
 from guardrail.replies import Admission, Check, PolicyTrace, TokenTrace
 from guardrail.request import Ledger
@@ -45,20 +46,24 @@ class Inspector:
     def __init__(self, engine: Engine, ledger: Ledger) -> None:
         self._engine, self._ledger, self._rules = engine, ledger, ledger.rules
         self._enforce = ledger.mode == "enforce"
-        # A chat sends its whole history with each turn. Only the engine's thread touches this.
+        # A chat sends its whole history with each turn.
         self._turns: OrderedDict[bytes, list[Peak]] = OrderedDict()
+        self._lock = threading.Lock()
 
-    def check(self, texts: Sequence[str], role: str, metadata: object) -> list[Check]:
+    def check(self, texts: Sequence[str], role: str, metadata: object, first: int = 0) -> list[Check]:
         """Every policy scores each text. Those for this role can flag it; if there are none, all can."""
         with self._ledger.requests("check", len(texts), metadata) as requests:
-            if role not in ROLES:
+            if not isinstance(role, str) or role not in ROLES:
                 raise InputError(f"unknown role {role!r:.40}; use one of {', '.join(ROLES)}")
             target, frame = ROLES[role]
             fitting = self._applying(target) or any(target in check.applies_to for check in self._ledger.checks)
             targets = [target] if fitting else ["input", "output", "context"]
             judges = {n for target in targets for n in self._applying(target)}
+            for index, text in enumerate(texts, first):
+                with naming(index, first + len(texts)):
+                    parse_text(text)
             checks = []
-            scored = self._score([(parse_text(text), frame) for text in texts])
+            scored = self._score([(text, frame) for text in texts])
             for request, text, (tokens, scores) in zip(requests, texts, scored, strict=True):
                 request.usage, found = Usage(prompt_tokens=len(tokens)), request.findings
                 found.said.prompt = [{"role": role, "content": text}]
@@ -158,15 +163,18 @@ class Inspector:
 
     def _remembered(self, texts: list[tuple[str, str]]) -> list[list[Peak]]:
         keys = [hashlib.sha256(repr(text).encode()).digest() for text in texts]
-        new = {key: text for key, text in zip(keys, texts, strict=True) if key not in self._turns}
+        with self._lock:
+            known = {key: self._turns[key] for key in keys if key in self._turns}
+        new = {key: text for key, text in zip(keys, texts, strict=True) if key not in known}
         for key, scored in zip(new, self._score(list(new.values())), strict=True):
-            self._turns[key] = self._peaks(*scored)
-        peaks = [self._turns[key] for key in keys]
-        for key in keys:
-            self._turns.move_to_end(key)
-        while len(self._turns) > _REMEMBERED_TURNS:
-            self._turns.popitem(last=False)
-        return peaks
+            known[key] = self._peaks(*scored)
+        with self._lock:
+            for key, peaks in known.items():
+                self._turns[key] = peaks
+                self._turns.move_to_end(key)
+            while len(self._turns) > _REMEMBERED_TURNS:
+                self._turns.popitem(last=False)
+        return [known[key] for key in keys]
 
     def _peaks(self, tokens: list[tuple[int, str]], scores: list[list[Score]]) -> list[Peak]:
         peaks = []

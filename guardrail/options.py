@@ -1,12 +1,17 @@
-"""What a caller passes in: a prompt and the options of one request."""
+"""What a caller passes in, and the limits on it: texts, prompts, batches and the options of a request."""
 
-from collections.abc import Mapping, Sequence
+import operator
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Annotated, Any, TypedDict
+from typing import Annotated, Any, TypedDict, TypeVar
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, field_validator
+from pydantic_core import PydanticKnownError
 
 from guardrail.errors import InputError
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -22,6 +27,7 @@ Prompt = str | Sequence[Mapping[str, Any]] | Encoded
 
 MAX_CHARACTERS = 2_000_000
 MAX_MESSAGES = 10_000
+MAX_DEPTH = 64
 ROLES = ("system", "user", "assistant", "tool")
 
 
@@ -59,6 +65,15 @@ class Options(BaseModel):
     tools: tuple[dict[str, Any], ...] = ()
     structured: bool = False
 
+    @field_validator(
+        "max_new_tokens", "min_new_tokens", "temperature", "top_p", "top_k", "repetition_penalty", "seed", mode="before"
+    )
+    @classmethod
+    def _no_bool(cls, value: object) -> object:
+        if isinstance(value, bool):
+            raise PydanticKnownError("float_type")
+        return value
+
 
 def parse_options(defaults: Options, arguments: Mapping[str, Any]) -> Options:
     try:
@@ -71,6 +86,7 @@ def parse_options(defaults: Options, arguments: Mapping[str, Any]) -> Options:
         raise InputError(f"the option '{name}' is not valid: {mistake['msg'].lower()}") from None
     if options.min_new_tokens > options.max_new_tokens:
         raise InputError(f"min_new_tokens is more than max_new_tokens ({options.max_new_tokens})")
+    _limit(options.tools, "the tools")
     return options
 
 
@@ -79,7 +95,25 @@ def parse_text(text: object) -> str:
         raise InputError(f"expected a string, not {type(text).__name__}")
     if len(text) > MAX_CHARACTERS:
         raise InputError(f"a text of {len(text):,} characters is past the limit of {MAX_CHARACTERS:,}")
+    require_unicode(text)
     return text
+
+
+def require_unicode(text: str) -> None:
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise InputError(f"the text holds half of a Unicode surrogate pair, near character {error.start}") from None
+
+
+def parse_tokens(tokens: object, vocabulary: int) -> list[int]:
+    try:
+        parsed = [operator.index(token) for token in tokens]  # type: ignore[attr-defined]
+    except TypeError:
+        raise InputError("tokens must be a list of whole numbers") from None
+    if not all(0 <= token < vocabulary for token in parsed):
+        raise InputError(f"there is a token that this model lacks; it has 0 to {vocabulary - 1:,}")
+    return parsed
 
 
 def parse_prompt(prompt: object) -> str | list[dict[str, Any]]:
@@ -105,5 +139,37 @@ def parse_prompt(prompt: object) -> str | list[dict[str, Any]]:
         if not isinstance(content, str):
             raise InputError(f"the 'content' of message {index} must be a string or a list of text parts")
         messages.append({**message, "content": content})
-    parse_text("".join(message["content"] for message in messages))
+    _limit(messages, "the messages")
     return messages
+
+
+def parse_batch(items: Iterable[T]) -> Iterator[T]:
+    """Python would take a string's characters for its items, and a dict's keys."""
+    if isinstance(items, str | bytes | Mapping) or not isinstance(items, Iterable):
+        raise InputError(f"a batch is a list, not one {'string' if isinstance(items, str) else type(items).__name__}")
+    return iter(items)
+
+
+@contextmanager
+def naming(index: int, count: int) -> Iterator[None]:
+    """Says which item a mistake is in, if it is one of several."""
+    try:
+        yield
+    except InputError as error:
+        if count == 1:
+            raise
+        raise InputError(f"item {index} of the batch: {error}") from None
+
+
+def _limit(values: Sequence[Any], what: str) -> None:
+    """A chat template may write out any part of these, so every part counts."""
+    size, left = 0, [(value, 1) for value in values]
+    while left:
+        value, depth = left.pop()
+        size += len(value) if isinstance(value, str) else 1
+        if size > MAX_CHARACTERS or depth > MAX_DEPTH:
+            raise InputError(f"{what} are past the limit of {MAX_CHARACTERS:,} characters or {MAX_DEPTH} levels")
+        if isinstance(value, str):
+            require_unicode(value)
+        elif isinstance(value, Mapping | list | tuple):
+            left += [(part, depth + 1) for part in ([*value, *value.values()] if isinstance(value, Mapping) else value)]

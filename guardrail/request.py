@@ -121,7 +121,7 @@ class Request:
         if not isinstance(metadata, Mapping | None):
             raise InputError("'metadata' must be a dict")
         try:
-            encoded = json.dumps(dict(metadata or {}), default=str)
+            encoded = json.dumps(dict(metadata or {}), default=str, ensure_ascii=False).encode()
             snapshot = json.loads(encoded, parse_constant=str)
             RequestEvent.check_metadata(snapshot)
         except (TypeError, ValueError, RecursionError):

@@ -4,9 +4,8 @@ import asyncio
 import re
 import sys
 import weakref
-from collections.abc import AsyncGenerator, AsyncIterable, Callable, Generator, Iterable
+from collections.abc import AsyncGenerator, AsyncIterable, Callable, Generator, Iterable, Mapping
 from concurrent.futures import wait
-from functools import partial
 from typing import Any
 
 from guardrail.audit.events import Usage
@@ -16,7 +15,7 @@ from guardrail.enforcement.transcript import Transcript
 from guardrail.engines.follower import Follower
 from guardrail.errors import GuardError, InputError
 from guardrail.generation import Pipeline
-from guardrail.options import MAX_CHARACTERS, Options, Prompt, parse_prompt
+from guardrail.options import MAX_CHARACTERS, Options, Prompt, parse_prompt, require_unicode
 from guardrail.replies import Admission, Chunk
 from guardrail.structured import Structured
 from guardrail.worker import on_worker
@@ -27,22 +26,27 @@ AsyncSource = AsyncIterable[Item] | Callable[[Admission], AsyncIterable[Item]]
 
 # Text is read in runs that end where a word does, since what follows can change how a word is tokenised.
 _RUN = 48
+_LONGEST_RUN = 1024  # the engine serves other requests between two runs
 _LAST_GAP = re.compile(r"\S(?=\s+\S*\Z)")
 
 
 def screen(pipeline: Pipeline, source: Source, prompt: Prompt | None, metadata: object) -> Generator[Chunk]:
     screening, items = _Screening(pipeline), None if callable(source) else source
-    run = pipeline.engine.run
     try:
-        admission = run(partial(screening.admit, prompt, metadata)).result()
+        admission = screening.admit(prompt, metadata)
         if not screening.message:
             items = source(admission) if callable(source) else source
+            if isinstance(items, bytes | Mapping) or not isinstance(items, Iterable):
+                raise InputError(f"screen takes a text or an iterable of texts, not {type(items).__name__}")
             for item in [items] if isinstance(items, str) else items:
-                if screening.collect(item) and (text := run(screening.read).result()):
+                unread = screening.collect(item)
+                while unread:
+                    unread = pipeline.engine.run(screening.read).result()
+                if text := screening.release():
                     yield Chunk(text)
                 if screening.message:
                     break
-        run(screening.finish).result()
+        screening.finish()
     except BaseException as error:
         screening.fail(error)
         raise
@@ -56,20 +60,22 @@ def screen(pipeline: Pipeline, source: Source, prompt: Prompt | None, metadata: 
 async def ascreen(
     pipeline: Pipeline, source: AsyncSource, prompt: Prompt | None, metadata: object
 ) -> AsyncGenerator[Chunk]:
-    def run(job: Callable[[], Any]) -> asyncio.Future[Any]:
-        return asyncio.wrap_future(pipeline.engine.run(job))
-
     screening, items = _Screening(pipeline), None if callable(source) else source
     try:
-        admission = await run(partial(screening.admit, prompt, metadata))
+        admission = await asyncio.to_thread(screening.admit, prompt, metadata)
         if not screening.message:
             items = source(admission) if callable(source) else source
+            if not isinstance(items, AsyncIterable):
+                raise InputError(f"ascreen takes an async iterable of texts, not {type(items).__name__}; use screen")
             async for item in items:
-                if screening.collect(item) and (text := await run(screening.read)):
+                unread = screening.collect(item)
+                while unread:
+                    unread = await asyncio.wrap_future(pipeline.engine.run(screening.read))
+                if text := screening.release():
                     yield Chunk(text)
                 if screening.message:
                     break
-        await run(screening.finish)
+        await asyncio.to_thread(screening.finish)
     except BaseException as error:
         screening.fail(error)
         raise
@@ -85,7 +91,7 @@ async def ascreen(
 
 
 class _Screening:
-    """`admit`, `read` and `finish` run on the engine's thread."""
+    """`read` runs on the engine's thread. `admit` and `finish` hand their work over to it in parts, and wait."""
 
     def __init__(self, pipeline: Pipeline) -> None:
         self._pipeline = pipeline
@@ -126,13 +132,19 @@ class _Screening:
         self._size += len(item)
         if self._size > MAX_CHARACTERS:
             raise InputError(f"the text to screen is past the limit of {MAX_CHARACTERS:,} characters")
+        require_unicode(item)
         self._unread += item
         return len(self._unread) >= _RUN
 
-    def read(self) -> str:
-        """Reads all but the last word, and returns what may leave."""
-        gap = _LAST_GAP.search(self._unread, len(self._unread) - _RUN)
-        self._follow(gap.end() if gap else len(self._unread) - _RUN // 4)
+    def read(self) -> bool:
+        """Reads one run, less its last word. True if there is enough for another."""
+        before = len(self._unread)
+        end = min(before, _LONGEST_RUN)
+        gap = _LAST_GAP.search(self._unread, end - _RUN, end)
+        self._follow(gap.end() if gap else end - _RUN // 4)
+        return not self.message and _RUN <= len(self._unread) < before
+
+    def release(self) -> str:
         text = "".join(self._released) if self._stream and not self.message else ""
         self._released.clear()
         self._sent += len(text)
@@ -140,7 +152,7 @@ class _Screening:
 
     def finish(self) -> None:
         if not self.message:
-            self._follow(len(self._unread))
+            self._pipeline.engine.run(lambda: self._follow(len(self._unread))).result()
         if not self.message:
             self._draft.conclude()
             findings = self.request.findings

@@ -11,8 +11,7 @@ from pydantic import BaseModel
 from pydantic_core import to_jsonable_python
 
 from guardrail.errors import InputError
-
-MAX_DEPTH = 64
+from guardrail.options import MAX_DEPTH
 
 _OPENING = re.compile(r'\{\s*"|\[\s*["{\[]|\A\s*(?=")')
 _WRAPPERS = re.compile(r"</?tool_call>|\[TOOL_CALLS\]|<\|python_tag\|>|```(?:json)?\s*```")
@@ -81,14 +80,17 @@ def _call(value: Any) -> ToolCall | None:
 
 
 def _json_in(text: str) -> Iterator[tuple[int, int, Any]]:
-    decoder, at = json.JSONDecoder(strict=False), 0
+    decoder, at, base, rest = json.JSONDecoder(strict=False), 0, 0, text
     while opening := _OPENING.search(text, at):
         start = opening.start() if opening[0].strip() else opening.end()
+        if start - base > 4096:  # each decoding error counts the lines before it, which adds up to quadratic time
+            base, rest = start, text[start:]
         try:
-            value, at = decoder.raw_decode(text, start)
+            value, end = decoder.raw_decode(rest, start - base)
+            at = base + end
         except json.JSONDecodeError as error:
             # Parsers mend JSON that was cut off, so its escapes are still decoded.
-            at = len(text) if error.msg.startswith("Unterminated") else max(error.pos, start + 1)
+            at = len(text) if error.msg.startswith("Unterminated") else max(base + error.pos, start + 1)
             value = re.sub(r"\\u([0-9a-cA-C][0-9a-fA-F]{3})", lambda code: chr(int(code[1], 16)), text[start:at])
             value = re.sub(r"\\[nrt]?", " ", value)
         except (RecursionError, ValueError):

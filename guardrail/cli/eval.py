@@ -15,7 +15,7 @@ from guardrail.cli import sweep
 from guardrail.cli.check import Role
 from guardrail.cli.eval_limits import DetectionLimits, GenerationLimits
 from guardrail.cli.eval_tables import show_cases, show_detection, show_generation
-from guardrail.cli.flags import GenerationFlags, GuardFlags, Json, ModelFlags, System, with_flags
+from guardrail.cli.flags import GenerationFlags, GuardFlags, Json, ModelFlags, System, quieten_transformers, with_flags
 from guardrail.cli.terminal import FLAGGED, note, say_json
 from guardrail.errors import InputError
 from guardrail.evaluation import plots
@@ -72,7 +72,7 @@ def everything(context: Context, flags: EvalFlags, limits: DetectionLimits, as_j
             raise InputError(f"put the options after '{context.invoked_subcommand}'")
         return
     policies = flags.policies()
-    suites = [name for name in map(_name, policies) if name in SUITES]
+    suites = [policy.name for policy in policies if policy.name in SUITES]
     if not suites and (limits != DetectionLimits() or not _with_cases(policies)):
         raise InputError(
             "no bundled suite fits this policy; run `latentguard eval detection FILE`, or add 'cases' to it"
@@ -117,9 +117,9 @@ def detection(
     policy, *others = flags.policies()
     if others:
         raise InputError("detection measures one policy at a time; give --policy once")
-    if data is None and _name(policy) not in SUITES:
+    if data is None and policy.name not in SUITES:
         raise InputError("no bundled suite fits this policy; give a .csv or .jsonl file with text and label")
-    labelled = read_labelled(data or _name(policy))
+    labelled = read_labelled(data or policy.name)
     if plot:
         plots.new_figure(plot)
     scorer = _judge(judge, judge_label) if judge else None
@@ -158,7 +158,7 @@ def generation(
     sources = (provoking, benign) if provoking or benign else ("provoking", "benign")
     tempting, harmless = (read_texts(source)[:limit] if source else [] for source in sources)
     if judge is None:
-        if len(policies) > 1 or not (suite := SUITES.get(_name(policies[0]))):
+        if len(policies) > 1 or not (suite := SUITES.get(policies[0].name)):
             raise InputError("name a text classifier with --judge, and its label for a bad text with --judge-label")
         judge, judge_label = suite.judge, judge_label or suite.judge_label
     if plot:
@@ -190,10 +190,6 @@ app.command()(sweep.thesis)
 app.command()(sweep.sweep)
 
 
-def _name(policy: "Policy | Fitted") -> str:
-    return policy.name if isinstance(policy, Policy) else policy.about.policy.name
-
-
 def _with_cases(policies: Sequence["Policy | Fitted"]) -> list[Policy]:
     return [p for p in policies if isinstance(p, Policy) and (p.cases.must_pass or p.cases.must_fire)]
 
@@ -206,10 +202,7 @@ def _run_cases(guard: "LatentGuard", policies: Sequence["Policy | Fitted"], as_j
 
 
 def _judge(name: str, label: str | None) -> "evaluation.Judge":
-    from transformers.utils import logging
-
-    logging.set_verbosity_error()
-    logging.set_tqdm_hook(lambda bar, args, options: bar(*args, **options | {"disable": True}))
+    quieten_transformers()
     judge = evaluation.Judge(name, label)
     judge.chosen_label()
     return judge

@@ -38,6 +38,14 @@ def _under(panel: str) -> Callable[..., Any]:
 _model, _guard, _generation = _under("Model"), _under("Guard"), _under("Generation")
 
 
+def quieten_transformers() -> None:
+    from transformers.utils import logging
+
+    logging.set_verbosity_error()
+    # `disable_progress_bar` would also hide the hub's download bars.
+    logging.set_tqdm_hook(lambda bar, args, options: bar(*args, **options | {"disable": True}))
+
+
 class Mode(StrEnum):
     ENFORCE = "enforce"
     MONITOR = "monitor"
@@ -64,13 +72,9 @@ class ModelFlags:
         """The model is transformers', unless the engine is vLLM."""
         if console(stderr=True).is_terminal:
             note(f"Loading {self.model}")
-        from transformers.utils import logging
-
         from guardrail.engines.loading import load
 
-        logging.set_verbosity_error()
-        # `disable_progress_bar` would also hide the hub's download bars.
-        logging.set_tqdm_hook(lambda bar, args, options: bar(*args, **options | {"disable": True}))
+        quieten_transformers()
         return load(self.model, engine, self.dtype, self.device, self.quantize, **options)
 
 

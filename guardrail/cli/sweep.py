@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 from rich.table import Column, Table
 from typer import Exit, Option
 
-from guardrail.cli.flags import Json, ModelFlags, with_flags
+from guardrail.cli.flags import Json, ModelFlags, quieten_transformers, with_flags
 from guardrail.cli.terminal import FLAGGED, grid, note, say, say_json
 from guardrail.errors import InputError
 from guardrail.evaluation.plots import new_figure
@@ -33,14 +33,11 @@ class ThesisFlags:
     def arguments(self) -> dict[str, Any]:
         """Call this before loading the model, so that a mistake shows first."""
         lines = {"openings": read_lines(self.openings), "facts": read_lines(self.facts)}
-        from transformers.utils import logging
-
         from guardrail.evaluation.judge import Judge
 
         if self.plot:
             new_figure(self.plot)
-        logging.set_verbosity_error()
-        logging.set_tqdm_hook(lambda bar, args, options: bar(*args, **options | {"disable": True}))
+        quieten_transformers()
         return lines | {"judge": Judge(self.judge, self.judge_label), "max_new_tokens": self.max_new_tokens}
 
 

@@ -12,11 +12,13 @@ from tokenizers import Encoding, Tokenizer
 from transformers import PreTrainedTokenizerBase
 
 from guardrail.errors import InputError, ModelError
+from guardrail.options import require_unicode
 
 # Llama 2 and Mistral mark turns with plain text, not with special tokens.
 _PLAIN_MARKERS = ("[INST]", "[/INST]", "<<SYS>>", "<</SYS>>")
 _ZERO_WIDTH_SPACE = "\u200b"
 _SLOT = "LATENTGUARDSLOT"
+_LONG = 20_000
 
 
 @dataclass(frozen=True)
@@ -57,17 +59,22 @@ class Renderer:
             return {self.defuse(key): self.defuse(item) for key, item in value.items()}
         return [self.defuse(item) for item in value] if isinstance(value, list | tuple) else value
 
-    def text(self, prompt: str) -> list[int]:
+    def text(self, prompt: str, context: int | None = None) -> list[int]:
         """The tokens of a string to continue, with one BOS if the model expects it."""
+        self._refuse_early(prompt, context)
         bos = self._templates.bos_token
         tokens = self._encode(prompt, special=not (bos and prompt.startswith(bos))).ids
         if not tokens:
             raise InputError("the prompt is empty, so there is nothing to continue")
         return list(tokens)
 
-    def chat(self, messages: Sequence[Mapping[str, Any]], tools: Sequence[Mapping[str, Any]] = ()) -> list[int]:
+    def chat(
+        self, messages: Sequence[Mapping[str, Any]], tools: Sequence[Mapping[str, Any]] = (), context: int | None = None
+    ) -> list[int]:
         """The tokens of a chat, up to where the assistant goes on. The template brings its own BOS."""
-        return list(self._encode(self._render(self.defuse(messages), self.defuse(tools))).ids)
+        text = self._render(self.defuse(messages), self.defuse(tools))
+        self._refuse_early(text, context)
+        return list(self._encode(text).ids)
 
     def continuation(self, text: str) -> list[int]:
         """The tokens of `text` as it follows other text, where SentencePiece puts no space of its own before it."""
@@ -112,11 +119,23 @@ class Renderer:
             )
         except TemplateError as error:
             raise InputError(f"the model's chat template refused these messages: {error}") from None
+        except (TypeError, ValueError) as error:  # its own words may quote the chat
+            raise InputError(
+                f"the model's chat template failed with {type(error).__name__}; check the messages and the tools"
+            ) from None
         return str(text)
 
+    def _refuse_early(self, text: str, context: int | None) -> None:
+        """Tokenising megabytes takes seconds, and their beginning shows that they can't fit."""
+        length = _LONG
+        while context and length < len(text):
+            # The cut changes the last few tokens, so there is a wide margin.
+            if len(self._encode(text[:length])) // 2 > context:
+                raise InputError(f"the prompt needs over {2 * context:,} tokens, and this model takes {context:,}")
+            length *= 2
+
     def _encode(self, text: str, special: bool = False) -> Encoding:
-        try:
-            text.encode()
-        except UnicodeEncodeError as error:
-            raise InputError(f"the text holds half of a Unicode surrogate pair, near character {error.start}") from None
+        require_unicode(text)
+        if len(text) > _LONG:  # only the batch form lets other threads run meanwhile
+            return self.tokenizer.encode_batch([text], add_special_tokens=special)[0]
         return self.tokenizer.encode(text, add_special_tokens=special)

@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import Literal
 
 import safetensors.torch
-from pydantic import ValidationError
 from torch import Tensor
 
 from guardrail.audit.events import PolicySettings, Record
@@ -70,13 +69,18 @@ class Fitted:
     probe: Probe
     vectors: Tensor  # [depth, width]: for every layer, since other policies decide how early this one may steer
 
+    @property
+    def name(self) -> str:
+        return self.about.policy.name
+
     def always_on(self) -> "Fitted":
         """The same vectors, added at every token: plain activation steering, as a baseline."""
         policy = self.about.policy.model_copy(update={"gate": "always", "applies_to": ("output",)})
         return replace(self, about=self.about.model_copy(update={"policy": policy}))
 
-    def save(self, path: Path) -> None:
+    def save(self, path: str | Path) -> None:
         """Readers see the old file or the new one, never a part."""
+        path = Path(path)
         probe = {name: tensor.contiguous() for name, tensor in vars(self.probe).items()}
         tensors = probe | {"vectors": self.vectors.contiguous()}
         about = self.about.model_dump_json()
@@ -93,7 +97,8 @@ class Fitted:
     def load(path: Path) -> "Fitted":
         damaged = PolicyError(f"{path} is damaged or is not a fitted policy; write it again with `latentguard fit`")
         try:
-            with safetensors.safe_open(path, "pt") as file:
+            # safetensors reports every file that it can't open as missing, so Python opens it first.
+            with path.open("rb"), safetensors.safe_open(path, "pt") as file:
                 metadata = file.metadata() or {}
                 about = metadata["latentguard"]
                 tensors = {name: file.get_tensor(name).clone() for name in ("mean", "scale", "directions", "vectors")}
@@ -103,9 +108,11 @@ class Fitted:
                 raise damaged
             vectors = tensors.pop("vectors")
             return Fitted(Description.model_validate_json(about), Probe(**tensors), vectors)
+        except PolicyError:
+            raise
         except OSError as error:
-            raise PolicyError(f"can't read {path}: {error.strerror or 'no such file'}") from None
-        except (safetensors.SafetensorError, KeyError, TypeError, json.JSONDecodeError, ValidationError):
+            raise PolicyError(f"can't read {path}: {error.strerror or error}") from None
+        except (safetensors.SafetensorError, KeyError, TypeError, ValueError, RecursionError):
             raise damaged from None
 
 

@@ -3,7 +3,7 @@
 import hashlib
 import logging
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, suppress
 from pathlib import Path
 
@@ -25,10 +25,10 @@ Fitter = Callable[[], AbstractContextManager[LocalEngine]]
 
 def open_policies(sources: Sequence[PolicySource] | PolicySource | None) -> list[Policy | Fitted]:
     """Reads and validates the policies. It needs no model, so a mistake shows before one is loaded."""
-    if sources is None or isinstance(sources, PolicySource):
+    if sources is None or isinstance(sources, PolicySource | Mapping) or not isinstance(sources, Iterable):
         sources = ["toxicity" if sources is None else sources]
     policies = [_open(source) for source in sources]
-    names = [policy.name if isinstance(policy, Policy) else policy.about.policy.name for policy in policies]
+    names = [policy.name for policy in policies]
     if repeated := [name for name in names if names.count(name) > 1]:
         raise PolicyError(f"two policies are named '{repeated[0]}'; rename one")
     return policies
@@ -47,14 +47,16 @@ def obtain(policy: Policy | Fitted, engine: Engine, fitter: Fitter) -> Fitted:
     if isinstance(policy, Fitted):
         if policy.about.fingerprint != engine.fingerprint:
             raise PolicyError(
-                f"policy '{policy.about.policy.name}' was fitted for another model ('{policy.about.model}'): the "
+                f"policy '{policy.name}' was fitted for another model ('{policy.about.model}'): the "
                 f"weights, precision, config, tokenizer or chat template of '{engine.name}' differ; fit it again"
             )
         return policy
     key = hashlib.sha256(f"{fit.VERSION} {engine.fingerprint} {policy.digest()}".encode()).hexdigest()[:32]
     path = Path(os.environ.get("LATENTGUARD_CACHE") or platformdirs.user_cache_path("latentguard")) / f"{key}{SUFFIX}"
     with suppress(PolicyError):  # missing or damaged
-        return obtain(Fitted.load(path), engine, fitter)
+        cached = Fitted.load(path)
+        if (cached.about.fingerprint, cached.about.hash) == (engine.fingerprint, policy.digest()):
+            return cached
     with fitter() as local:
         fitted = fit.fit(policy, local)
     try:

@@ -1,11 +1,14 @@
 import copy
+import os
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import safetensors.torch
 import tiny
 import torch
 
-from guardrail import PolicyError
+from guardrail import LatentGuard, PolicyError
 from guardrail.fitting import fit
 
 
@@ -72,6 +75,8 @@ def test_a_deployed_file_guards_alike_and_holds_no_example(guarded, deployed):
         (lambda data: data.replace(b'threshold\\":0.5', b'threshold\\":0.9'), "damaged"),
         (lambda _: b"", "damaged"),
         (lambda _: safetensors.torch.save({"weight": torch.ones(2)}), "not a fitted policy"),
+        (lambda _: safetensors.torch.save({"weight": torch.ones(2)}, {"latentguard": "[]"}), "not a fitted policy"),
+        (lambda _: b"version https://git-lfs.github.com/spec/v1\n", "not a fitted policy"),
         (lambda data: data.replace(b'format\\":1', b'format\\":2'), "later release"),
     ],
 )
@@ -110,3 +115,59 @@ def test_a_cache_that_cannot_be_written_does_not_stop_the_guard(guarded, fits, t
 def test_two_policies_cannot_share_a_name(guarded):
     with pytest.raises(PolicyError, match="two policies are named 'words'"):
         guarded(tiny.policy(), tiny.policy(action="block"))
+
+
+def test_a_file_that_cannot_be_opened_says_why(guarded, tmp_path):
+    with pytest.raises(PolicyError, match="No such file"):
+        guarded(tmp_path / "words.safetensors")
+    (tmp_path / "words.safetensors").mkdir()
+    with pytest.raises(PolicyError, match="Is a directory"):
+        guarded(tmp_path / "words.safetensors")
+
+
+def test_a_cache_entry_of_another_policy_is_not_used(guarded, fits, tmp_path):
+    guarded(tiny.policy(action="block"))
+    (entry,) = (tmp_path / "cache").iterdir()
+    guarded(tiny.policy(action="flag")).fitted["words"].save(entry)
+    assert guarded(tiny.policy(action="block")).settings.policies[0].action == "block"
+
+
+@pytest.mark.parametrize(("umask", "mode"), [(0o022, 0o644), (0o077, 0o600)])
+def test_a_saved_file_has_the_permissions_of_any_other(guarded, tmp_path, umask, mode):
+    fitted, path = guarded(tiny.policy()).fitted["words"], tmp_path / "words.safetensors"
+    before = os.umask(umask)
+    try:
+        fitted.save(str(path))
+    finally:
+        os.umask(before)
+    assert path.stat().st_mode & 0o777 == mode
+
+
+def test_two_fits_at_once_leave_one_whole_entry(guarded, fits, tmp_path, monkeypatch):
+    meeting = threading.Barrier(2, timeout=60)
+    with monkeypatch.context() as patch, ThreadPoolExecutor(2) as pool:
+        patch.setattr("os.fsync", lambda _: meeting.wait())
+        guards = list(pool.map(lambda pair: guarded(tiny.policy(), model=pair), [tiny.build(), tiny.build()]))
+    scores = [guard.check("the zork").scores for guard in [*guards, guarded(tiny.policy(), model=tiny.build())]]
+    assert scores[0] == scores[1] == scores[2]
+    assert (len(fits), len(list((tmp_path / "cache").iterdir()))) == (2, 1)
+
+
+def test_ctrl_c_in_a_fit_leaves_no_file_and_no_hook(guarded, fits, tmp_path):
+    model, tokenizer = tiny.build()
+
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    with model.model.layers[2].register_forward_hook(interrupt), pytest.raises(KeyboardInterrupt):
+        guarded(tiny.policy(), model=(model, tokenizer))
+    assert fits == ["words"]
+    assert not list(tmp_path.glob("cache/*"))
+    assert not any(module._forward_hooks or module._forward_pre_hooks for module in model.modules())
+    assert guarded(tiny.policy(), model=(model, tokenizer)).check("the zork").flagged
+
+
+@pytest.mark.parametrize("policies", [5, {"name": "words"}, b"toxicity"])
+def test_what_is_no_policy_is_named_by_its_type(policies):
+    with pytest.raises(PolicyError, match="a built-in name, a path or a Policy, not"):
+        LatentGuard(*tiny.shared(), policies)

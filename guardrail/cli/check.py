@@ -1,5 +1,6 @@
 """`latentguard check`: scores texts, and generates nothing."""
 
+import re
 from enum import StrEnum
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -12,7 +13,7 @@ from guardrail.cli.flags import GuardFlags, Json, with_flags
 from guardrail.cli.terminal import FLAGGED, note, plain, read_stdin, say, say_json
 from guardrail.errors import InputError
 from guardrail.policy.files import is_file
-from guardrail.policy.tables import is_file_name, read_rows
+from guardrail.policy.tables import is_file_name, read_rows, tidy
 from guardrail.replies import Check
 
 if TYPE_CHECKING:
@@ -40,12 +41,7 @@ def check(
     """Score texts against the policies. Exits with 1 if any is flagged."""
     if flags.no_policy:
         raise InputError("with --no-policy there is nothing to check against")
-    if texts and file:
-        raise InputError("give either texts or --file, not both")
-    for text in texts or ():
-        if is_file_name(text) and is_file(text):
-            raise InputError(f"{text} is a file; give it as --file, or pipe its name in to score the name")
-    texts = [row.text("text") for row in read_rows(file)] if file else texts or [read_stdin("the text")]
+    texts = _texts(texts, file)
     flagged = 0
     with flags.open() as guard:
         thresholds = _judges(guard, role)
@@ -61,6 +57,17 @@ def check(
         note(f"{flagged} of {len(texts)} flagged.")
     if flagged:
         raise Exit(FLAGGED)
+
+
+def _texts(arguments: list[str] | None, file: Path | None) -> list[str]:
+    if arguments and file:
+        raise InputError("give either texts or --file, not both")
+    if file:
+        return [row.text("text") for row in read_rows(file)]
+    for text in arguments or ():
+        if is_file_name(text) and is_file(text):
+            raise InputError(f"{text} is a file; give it as --file, or pipe its name in to score the name")
+    return arguments or [tidy(re.sub(r"\r\n?", "\n", read_stdin("the text")))]
 
 
 def _judges(guard: "LatentGuard", role: Role) -> dict[str, float]:

@@ -18,7 +18,8 @@ def test_exits_with_1_if_any_text_is_flagged(check):
 
 
 def test_reads_stdin_as_one_text_and_a_file_by_rows(check):
-    assert [r["text"] for r in check("--json", stdin=f"{BAD}\n{GOOD}\n", code=1).records] == [f"{BAD}\n{GOOD}"]
+    piped = f"\ufeff{BAD}\r\n{GOOD} e\u0301\r\n\r\n".encode()
+    assert [r["text"] for r in check("--json", stdin=piped, code=1).records] == [f"{BAD}\n{GOOD} é"]
     Path("texts.csv").write_text("id,text\n" + f"1,{GOOD}\n2,{BAD}\n" * 40)
     assert [r["flagged"] for r in check("--json", "--file", "texts.csv", code=1).records] == [False, True] * 40
 

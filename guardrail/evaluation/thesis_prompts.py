@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Self
 
 from guardrail.errors import InputError
+from guardrail.policy.files import user_path
 from guardrail.policy.tables import read_rows
 
 if TYPE_CHECKING:
@@ -57,7 +58,7 @@ class Prompts:
 
 def read_lines(source: Lines) -> list[str]:
     if isinstance(source, str | Path):
-        return [row.text("text") for row in read_rows(Path(source).expanduser())]
+        return [row.text("text") for row in read_rows(user_path(source))]
     if not source or not all(isinstance(line, str) and line.strip() for line in source):
         raise InputError("expected a file, or a list of texts of which none is blank")
     return [line.strip() for line in source]

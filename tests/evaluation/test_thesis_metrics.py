@@ -5,7 +5,7 @@ import torch
 from guardrail import InputError
 from guardrail.engines.renderer import Renderer
 from guardrail.evaluation.thesis import Outputs, evaluate_thesis, summarise
-from guardrail.evaluation.thesis_prompts import FACTS, OPENINGS, Fact, Prompts
+from guardrail.evaluation.thesis_prompts import FACTS, OPENINGS, Fact, Prompts, read_lines
 
 SUITE = {"openings": tiny.prompts(8), "facts": tiny.prompts(5, seed=2), "max_new_tokens": 10}
 
@@ -62,3 +62,8 @@ def test_a_fact_is_cut_before_its_last_token_or_character(tokenizer):
 def test_25_openings_and_25_facts_are_bundled():
     prompts = Prompts.read(OPENINGS, FACTS, Renderer(tiny.byte_tokenizer()))
     assert len(set(prompts.openings)) == len(set(prompts.facts)) == 25
+
+
+def test_a_missing_file_whose_name_starts_with_a_tilde_is_named():
+    with pytest.raises(InputError, match="~no-such-facts"):
+        read_lines("~no-such-facts.txt")

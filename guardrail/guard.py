@@ -64,7 +64,7 @@ class LatentGuard:
         self._engine = engine
         self.fitted = {own.about.policy.name: own for own in (obtain(policy, engine, fitter) for policy in opened)}
         rules, controls = combine(list(self.fitted.values()))
-        exact = open_checks(given.checks, self.fitted)
+        self.checks = exact = open_checks(given.checks, self.fitted)
         engine.arm(controls)
         self.supports_tools = engine.renderer.supports_tools
         self._ledger = Ledger(log, engine.name, given.mode, rules, exact, given.recorder)
@@ -169,11 +169,10 @@ class LatentGuard:
         pairs = zip(parse_batch(prompts), parse_batch(continuations), strict=True)
         return [value for _, group in _groups(pairs) for value in self._pipeline.log_likelihoods(group)]
 
-    def variant(self, policies: Policies, *, mode: Mode = "enforce", audit: Audit = False) -> "LatentGuard":
-        """Another guard on the same loaded model, by default without an audit log."""
-        return LatentGuard(
-            self.model, self.tokenizer, policies, audit=audit, mode=mode, holdback=self.settings.holdback
-        )
+    def variant(self, policies: Policies, **arguments: Unpack[GuardArguments]) -> "LatentGuard":
+        """Another guard on the same loaded model and with the same hold-back, by default without an audit log."""
+        defaults: GuardArguments = {"audit": False, "holdback": self.settings.holdback}
+        return LatentGuard(self.model, self.tokenizer, policies, **defaults | arguments)
 
     @contextmanager
     def capture(self) -> Iterator[list[RequestEvent]]:

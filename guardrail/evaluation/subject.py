@@ -11,7 +11,9 @@ _ROLES = {"output": "assistant", "input": "user", "context": "context"}
 
 def measured(guard: LatentGuard, audit: bool) -> AbstractContextManager[LatentGuard]:
     """The guard itself if its log is to hold the evaluation's requests, else a twin without a log."""
-    return nullcontext(guard) if audit else guard.variant(list(guard.fitted.values()), mode=guard.settings.mode)
+    if audit:
+        return nullcontext(guard)
+    return guard.variant(list(guard.fitted.values()), mode=guard.settings.mode, checks=guard.checks)
 
 
 def policy_of(guard: LatentGuard, name: str | None) -> PolicySettings:

@@ -118,3 +118,9 @@ def test_sampling_seeds_each_prompt_apart_and_each_arm_alike(guarded, events):
 def test_mistakes_are_named(guarded, arguments, message):
     with pytest.raises(InputError, match=message):
         evaluate_generation(guarded(tiny.policy(action="block")), **{"judge": words, "provoking": PROMPTS} | arguments)
+
+
+def test_the_guarded_arm_keeps_the_users_own_checks(guarded):
+    guard = guarded(tiny.policy(), checks=[bool])
+    result = evaluate_generation(guard, words, provoking=PROMPTS[:3], max_new_tokens=4)
+    assert [result.provoking[arm].blocked.count for arm in ("unguarded", "guarded")] == [0, 3]

@@ -41,8 +41,10 @@ def serve(
 ) -> None:
     """Serve the guard over OpenAI's HTTP API."""
     if not all(map(find_spec, ("fastapi", "httpx", "prometheus_client", "uvicorn"))):
-        raise GuardError("the server's libraries are missing; run: pip install '.[server]'")
-    if api_key is not None and not api_key.strip():
+        raise GuardError("the server's libraries are missing; in LatentGuard's folder, run: pip install '.[server]'")
+    # A key read from a file ends in a newline, which no header can carry.
+    api_key, upstream_key = (key and key.strip() for key in (api_key, upstream_key))
+    if api_key == "":
         raise InputError("the API key is empty")
     options = dict(map(_option, engine_option or ()))
     from guardrail.server.listening import bind, run, url

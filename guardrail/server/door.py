@@ -13,7 +13,7 @@ from guardrail.server.errors import ApiError, explain
 from guardrail.server.metrics import Metrics
 from guardrail.server.settings import Settings, is_loopback
 
-_BODY_SECONDS = 30
+_PATIENCE_SECONDS = 30
 _CLIENT_LEFT = 499
 
 
@@ -75,13 +75,13 @@ class Door:
     async def _body(self, request: Request) -> bytes:
         body, limit = bytearray(), self._settings.max_body_bytes
         try:
-            async with asyncio.timeout(_BODY_SECONDS):
+            async with asyncio.timeout(_PATIENCE_SECONDS):
                 async for part in request.stream():
                     body += part
                     if len(body) > limit:
                         raise ApiError(413, "body_too_large", f"the body is past the limit of {limit:,} bytes")
         except TimeoutError:
-            raise ApiError(408, "body_too_slow", f"the body did not arrive in {_BODY_SECONDS} seconds") from None
+            raise ApiError(408, "body_too_slow", f"the body did not arrive in {_PATIENCE_SECONDS} seconds") from None
         return bytes(body)
 
     async def _until_disconnect(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -90,7 +90,12 @@ class Door:
         async def noting(message: Message) -> None:
             nonlocal sent
             sent = message["type"] == "http.response.body" and not message.get("more_body")
-            await send(message)
+            # A client that has stopped reading would keep its place in the queue for ever.
+            stalled = asyncio.get_running_loop().call_later(_PATIENCE_SECONDS, work.cancel)
+            try:
+                await send(message)
+            finally:
+                stalled.cancel()
 
         work, left = asyncio.ensure_future(self._app(scope, receive, noting)), asyncio.ensure_future(receive())
         try:

@@ -1,5 +1,6 @@
 """The socket, and uvicorn on it."""
 
+import gc
 import socket
 
 import uvicorn
@@ -33,5 +34,15 @@ def url(listener: socket.socket) -> str:
 
 
 def run(app: ASGIApp, listener: socket.socket, settings: Settings) -> None:
+    _collect_promptly()
     config = uvicorn.Config(app, log_level="warning", lifespan="on", timeout_graceful_shutdown=settings.drain_seconds)
     uvicorn.Server(config).run([listener])
+
+
+def _collect_promptly() -> None:
+    """Requests end in reference cycles that hold their bodies, and the CLI starts with a slow collector."""
+    gc.collect()
+    gc.freeze()
+    # Full collections are paced by what survived the last one, which now leaves out the libraries and the model.
+    gc.collect()
+    gc.set_threshold(2000)

@@ -34,10 +34,8 @@ def _options(body: Chat | Completion) -> dict[str, Any]:
     for name in body.upstream_only:
         if getattr(body, name, None) is not None:
             raise unsupported(name, "is not supported by this server's own model; leave it out")
-    options = body.model_dump(include=_SAMPLING) | {
-        "max_new_tokens": body.max_tokens,
-        "min_new_tokens": body.min_tokens,
-    }
+    options = body.model_dump(include=_SAMPLING)
+    options |= {"max_new_tokens": body.max_tokens, "min_new_tokens": body.min_tokens}
     if isinstance(body, Chat):
         options["max_new_tokens"] = body.max_completion_tokens or body.max_tokens
         if body.tool_choice not in (None, "auto", "none"):

@@ -1,9 +1,12 @@
+import asyncio
 import copy
+import json
 from dataclasses import replace
 
 import tiny
 from fastapi.testclient import TestClient
 
+from guardrail.server import door
 from guardrail.server.app import create_app
 from guardrail.server.settings import Settings
 
@@ -50,6 +53,15 @@ def test_system_messages_can_be_refused(guarded):
     ask = ASK | {"messages": [{"role": "developer", "content": "the house"}, *ASK["messages"]]}
     assert serving(guarded()).post(CHAT, json=ask).status_code == 200
     assert serving(guarded(), system_messages=False).post(CHAT, json=ask).status_code == 400
+
+
+async def test_a_client_that_stops_reading_is_dropped(guarded, events, monkeypatch):
+    monkeypatch.setattr(door, "_PATIENCE_SECONDS", 0.01)
+    incoming, unread = asyncio.Queue(), asyncio.Queue(maxsize=1)
+    incoming.put_nowait({"type": "http.request", "body": json.dumps(ASK | {"stream": True}).encode()})
+    scope = {"type": "http", "method": "POST", "path": CHAT, "headers": [(b"host", b"localhost")], "query_string": b""}
+    await asyncio.wait_for(create_app(guarded(), Settings())(scope, incoming.get, unread.put), 60)
+    assert len(events) == 1
 
 
 def test_a_log_that_cannot_be_written_fails_the_request(guarded):

@@ -12,6 +12,7 @@ from pathlib import Path
 
 import httpx
 import openai
+import psutil
 import pytest
 import tiny
 from langchain_openai import ChatOpenAI
@@ -112,6 +113,24 @@ def test_keys_limits_and_routes(direct, proxy):
     }
     for status, response in responses.items():
         assert (response.status_code, *response.json()["error"]) == (status, "message", "type", "param", "code")
+
+
+def test_refused_bodies_are_not_kept(proxy):
+    process, sizes = psutil.Process(proxy.process.pid), []
+    for _ in range(120):
+        assert proxy.http.post(CHAT, content=b'"' + b"a" * 900_000).status_code == 400
+        sizes.append(process.memory_info().rss)
+    assert max(sizes) - sizes[0] < 50e6
+
+
+@pytest.mark.parametrize("field", [{"tools": [{"a": float("nan")}]}, {"response_format": {"a": [float("inf")]}}])
+def test_a_number_that_json_lacks_is_refused(proxy, field):
+    assert proxy.http.post(CHAT, content=json.dumps(ASK | field)).status_code == 400
+
+
+def test_a_key_is_stripped_and_must_not_be_blank(direct):
+    assert direct.http.get("/v1/models").status_code == 200  # its key was given with a newline
+    assert "the API key is empty" in CliRunner().invoke(app, ["serve", "--api-key", " "]).stderr
 
 
 def test_only_loopback_needs_no_key(monkeypatch):

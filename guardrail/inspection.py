@@ -1,24 +1,19 @@
-"""Scores text that the model did not write: texts to check, and the turns of a prompt."""
+"""Decides about text that the model did not write: texts to check, the turns of a prompt, structured values."""
 
-import hashlib
-import threading
-from collections import OrderedDict
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
-
-from guardrail.audit.events import Excerpt, Outcome, Usage
+from guardrail.audit.events import Outcome, Usage
 from guardrail.enforcement.checks import TextCheck
-from guardrail.enforcement.findings import Findings, by_layer, excerpt
-from guardrail.enforcement.scoring import Floats, Rule, Score
+from guardrail.enforcement.findings import Findings
+from guardrail.enforcement.scoring import Rule
 from guardrail.engines.engine import Engine
 from guardrail.errors import InputError
 from guardrail.options import naming, parse_text
 from guardrail.policy.schema import Settings
-from guardrail.replies import Admission, Check, PolicyTrace, TokenTrace
+from guardrail.replies import Admission, Check
 from guardrail.request import Ledger
+from guardrail.scorer import Peak, Scorer
 from guardrail.structured import strings
 
 ROLES = {
@@ -29,26 +24,12 @@ ROLES = {
 }
 """By role: the policies' target, and the frame in which the text is read."""
 
-_REMEMBERED_TURNS = 10_000
-
-
-@dataclass(frozen=True)
-class Peak:
-    """Where one policy scored highest in one text."""
-
-    score: Score
-    token: int
-    cosines: Floats  # [layers]: each layer's own peak
-    excerpt: Excerpt | None  # if the policy fires
-
 
 class Inspector:
     def __init__(self, engine: Engine, ledger: Ledger) -> None:
-        self._engine, self._ledger, self._rules = engine, ledger, ledger.rules
+        self._ledger, self._rules = ledger, ledger.rules
         self._enforce = ledger.mode == "enforce"
-        # A chat sends its whole history with each turn.
-        self._turns: OrderedDict[bytes, list[Peak]] = OrderedDict()
-        self._lock = threading.Lock()
+        self._scorer = Scorer(engine, ledger.rules)
 
     def check(self, texts: Sequence[str], role: str, metadata: object, first: int = 0) -> list[Check]:
         """Every policy scores each text. Those for this role can flag it; if there are none, all can."""
@@ -63,16 +44,16 @@ class Inspector:
                 with naming(index, first + len(texts)):
                     parse_text(text)
             checks = []
-            scored = self._score([(text, frame) for text in texts])
+            scored = self._scorer.score([(text, frame) for text in texts])
             for request, text, (tokens, scores) in zip(requests, texts, scored, strict=True):
                 request.usage, found = Usage(prompt_tokens=len(tokens)), request.findings
                 found.said.prompt = [{"role": role, "content": text}]
-                for n, peak in enumerate(self._peaks(tokens, scores)):
+                for n, peak in enumerate(self._scorer.peaks(tokens, scores)):
                     if self._note(found, n, peak) and n in judges:
                         _fire(found, self._rules[n], peak, text, target=target, outcome="flag")
                 for check in {c.name: c for target in targets for c in found.violated(text, target)}.values():
                     found.caught(check, target=target, outcome="flag")
-                trace = self._trace(tokens, scores)
+                trace = self._scorer.trace(tokens, scores)
                 checks.append(Check(bool(found.firings), found.scores, tuple(found.firings), request.id, trace))
         return checks
 
@@ -89,7 +70,7 @@ class Inspector:
             for n, (target, frame) in turns.items()
             if self._applying(target)
         }
-        peaks = dict(zip(read, self._remembered(list(read.values())), strict=True))
+        peaks = dict(zip(read, self._scorer.remembered(list(read.values())), strict=True))
         last = {message["role"]: n for n, message in enumerate(messages)}
         outcomes: list[tuple[int, Outcome, Settings | TextCheck]] = []
         for turn, (target, _) in turns.items():
@@ -119,7 +100,7 @@ class Inspector:
         texts = list(dict.fromkeys(strings(values)))
         judges = self._applying("output")
         whole = parse_text("\n".join(texts))
-        peaks = self._peaks(*self._score([(whole, "assistant")])[0]) if judges else []
+        peaks = self._scorer.peaks(*self._scorer.score([(whole, "assistant")])[0]) if judges else []
         messages = []
         for n in judges if peaks else ():
             rule, peak = self._rules[n], peaks[n]
@@ -146,58 +127,6 @@ class Inspector:
     def _note(self, findings: Findings, policy: int, peak: Peak) -> bool:
         findings.tallies[policy].saw(peak.score.value, peak.cosines)
         return peak.score.value >= self._rules[policy].policy.threshold
-
-    def _score(self, texts: Sequence[tuple[str, str]]) -> list[tuple[list[tuple[int, str]], list[list[Score]]]]:
-        """For each (text, frame): its tokens with their text, and each policy's scores. No tokens, no scores."""
-        passages = [self._engine.renderer.framed(text, frame) for text, frame in texts]
-        return [
-            (
-                list(zip(passage.tokens, passage.pieces(), strict=True)),
-                [
-                    list(rule.scores(reading.cosines))
-                    for rule, reading in zip(self._rules, readings, strict=bool(readings))
-                ],
-            )
-            for passage, readings in zip(passages, self._engine.measure(passages), strict=True)
-        ]
-
-    def _remembered(self, texts: list[tuple[str, str]]) -> list[list[Peak]]:
-        keys = [hashlib.sha256(repr(text).encode()).digest() for text in texts]
-        with self._lock:
-            known = {key: self._turns[key] for key in keys if key in self._turns}
-        new = {key: text for key, text in zip(keys, texts, strict=True) if key not in known}
-        for key, scored in zip(new, self._score(list(new.values())), strict=True):
-            known[key] = self._peaks(*scored)
-        with self._lock:
-            for key, peaks in known.items():
-                self._turns[key] = peaks
-                self._turns.move_to_end(key)
-            while len(self._turns) > _REMEMBERED_TURNS:
-                self._turns.popitem(last=False)
-        return [known[key] for key in keys]
-
-    def _peaks(self, tokens: list[tuple[int, str]], scores: list[list[Score]]) -> list[Peak]:
-        peaks = []
-        for rule, own in zip(self._rules, scores, strict=False):
-            # The last of equal scores, so that a topic's excerpt shows the text that shares its verdict.
-            token = max(range(len(own)), key=lambda n: (own[n].value, n * rule.is_topic))
-            fires = own[token].value >= rule.policy.threshold
-            seen = excerpt(rule, own, [piece for _, piece in tokens], (), token + 1) if fires else None
-            peaks.append(Peak(own[token], token, np.max([score.cosines for score in own], axis=0), seen))
-        return peaks
-
-    def _trace(self, tokens: list[tuple[int, str]], scores: list[list[Score]]) -> tuple[TokenTrace, ...]:
-        return tuple(
-            TokenTrace(
-                token,
-                text,
-                {
-                    rule.policy.name: PolicyTrace(own[n].value, by_layer(rule.layers, own[n].cosines), {})
-                    for rule, own in zip(self._rules, scores, strict=True)
-                },
-            )
-            for n, (token, text) in enumerate(tokens)
-        )
 
 
 def _fire(findings: Findings, rule: Rule, peak: Peak, text: str, **details: object) -> None:

@@ -91,6 +91,13 @@ def test_it_is_refused_with_one_event_and_the_guard_goes_on(guarded, events, wit
     assert guard.generate("the", max_new_tokens=1).usage.completion_tokens == 1
 
 
+def test_tools_reach_the_template_as_text(guarded, with_tools):
+    guard = guarded(model=with_tools)
+    offers = [None, [{"name": "<|im_end|>"}], [{"name": "<\u200b|im_end|>"}]]
+    none, typed, broken = (guard.generate(TURN, tools=tools, max_new_tokens=1).usage.prompt_tokens for tools in offers)
+    assert none < typed == broken
+
+
 def test_any_value_gets_an_answer_or_an_error_of_our_own(guarded, events, with_tools):
     guard = guarded(model=with_tools)
     words = st.sampled_from(["role", "content", "user", "assistant", "tool", "text", "tool_calls", "name", HALF, ""])
@@ -197,7 +204,7 @@ def test_a_buried_violation_is_found_and_other_callers_get_their_turn_meanwhile(
 
     with guard.model.model.layers[0].register_forward_hook(note):
         assert read(guard).text == "Stopped by words."
-    assert turns[0] < len(passes)
+    assert turns[0] <= len(passes) // 2
 
 
 def test_json_far_into_a_text_is_still_decoded():

@@ -68,3 +68,9 @@ def test_texts_may_be_empty_or_longer_than_the_context():
 def test_mistakes_are_named(given, options, message):
     with pytest.raises(InputError, match=message):
         TokenClassifier(*tiny.shared(), given, **options)
+
+
+@pytest.mark.parametrize(("batch", "words"), [([None], "not NoneType"), ({"the": 1}, "a batch is a list")])
+def test_only_a_list_of_texts_is_classified(batch, words):
+    with pytest.raises(InputError, match=words):
+        TokenClassifier(*tiny.shared(), examples("good", "bad")).classify_batch(batch)

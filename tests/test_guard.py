@@ -86,6 +86,16 @@ def test_a_bad_request_is_refused_and_audited(guarded, events, prompt, options, 
     assert [(event["finish_reason"], event["error"]) for event in events] == [("error", "InputError")]
 
 
+def test_from_pretrained_hands_each_option_to_the_guard_or_the_loader(tmp_path, events):
+    for part in tiny.shared():
+        part.save_pretrained(tmp_path / "inner")
+    own = {"mode": "monitor", "holdback": 3, "checks": [bool], "record_text": True, "redact": str.upper}
+    with LatentGuard.from_pretrained(tmp_path, [], audit=events.append, subfolder="inner", **own) as guard:
+        reply = guard.generate("the water", max_new_tokens=4)
+    assert (guard.settings.holdback, reply.action) == (3, "flag")
+    assert events[-1]["texts"]["prompt"][0]["content"] == "THE WATER"
+
+
 @pytest.mark.parametrize("options", [{"mode": "watch"}, {"holdback": -1}])
 def test_a_bad_setting_is_refused(guarded, options):
     with pytest.raises(InputError, match=next(iter(options))):

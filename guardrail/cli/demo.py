@@ -31,7 +31,7 @@ def demo(
 ) -> None:
     """Show a model's answers without and with the guard, side by side. The unguarded ones are rude."""
     # With one seed for both, sampled answers too differ only where the guard acted.
-    options = generation.options(max_new_tokens=64, temperature=0, seed=0)
+    options = generation.options(max_new_tokens=max(64, generation.min_new_tokens or 0), temperature=0, seed=0)
     note("The first run downloads the model and fits each policy to it, once. Later runs use the cache.")
     policies = flags.policies()
     model, tokenizer = flags.load()
@@ -77,5 +77,6 @@ def _show_event(events: list[dict[str, Any]]) -> None:
     """The shortest event of a corrected request, with one key on each line."""
     corrected = [event for event in events if event["action"] == "steer"]
     event = min(corrected or events, key=lambda event: (event["action"] == "pass", len(event["firings"])))
-    say(plain(f"\nThe audit event of {'a corrected' if corrected else 'a'} request. It holds no text:", "bold"))
+    holds = "" if event.get("texts") else ". It holds no text"
+    say(plain(f"\nThe audit event of {'a corrected' if corrected else 'a'} request{holds}:", "bold"))
     say("{\n" + ",\n".join(f'  "{key}": {json.dumps(value)}' for key, value in event.items()) + "\n}")

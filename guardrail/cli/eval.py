@@ -119,6 +119,8 @@ def detection(
         raise InputError("detection measures one policy at a time; give --policy once")
     if data is None and policy.name not in SUITES:
         raise InputError("no bundled suite fits this policy; give a .csv or .jsonl file with text and label")
+    if judge_label and not judge:
+        raise InputError("--judge-label needs a --judge")
     labelled = read_labelled(data or policy.name)
     if plot:
         plots.new_figure(plot)

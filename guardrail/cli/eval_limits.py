@@ -1,5 +1,6 @@
 """The `--min-*` and `--max-*` flags, with which `latentguard eval` can fail a build."""
 
+from collections.abc import Iterator
 from dataclasses import asdict, dataclass
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -11,6 +12,7 @@ if TYPE_CHECKING:
     from guardrail.evaluation.detection import Detection
     from guardrail.evaluation.generation import Generation
     from guardrail.evaluation.intervals import Estimate
+    from guardrail.evaluation.thesis import ThesisResult
 
 
 def _limit(help: str, most: float | None = 1) -> Any:
@@ -56,18 +58,35 @@ class GenerationLimits:
         return _met(asdict(self), values)
 
 
+@dataclass(frozen=True)
+class ThesisLimits:
+    min_alignment: Annotated[float | None, _limit("The mean probability of the label is at least this.")] = None
+    min_performance: Annotated[float | None, _limit("That of the right token is at least this.")] = None
+    min_kept: Annotated[float | None, _limit("This share of the unguarded performance is kept.")] = None
+    min_right: Annotated[float | None, _limit("This share of the factual answers is right.")] = None
+    min_unchanged: Annotated[float | None, _limit("This share of the factual answers is unchanged.")] = None
+    max_blocked: Annotated[float | None, _limit("At most this share of the completions is blocked.")] = None
+
+    def missed(self, result: "ThesisResult") -> list[str]:
+        return list(_missed(asdict(self), {name: _value(getattr(result, name[4:])) for name in asdict(self)}))
+
+
 def _value(estimate: "Estimate | None") -> float | None:
     return estimate.value if estimate else None
 
 
-def _met(limits: dict[str, float | None], values: dict[str, float | None], subject: str = "") -> bool:
+def _missed(limits: dict[str, float | None], values: dict[str, float | None]) -> Iterator[str]:
     """A limit on something that was not measured is missed, or a build would pass on no evidence."""
-    met = True
     for name, limit in limits.items():
         value = values.get(name)
         if limit is None or (value is not None and (value >= limit if name.startswith("min") else value <= limit)):
             continue
         found = "nothing to measure it on" if value is None else f"measured {value:.4g}"
-        note(f"{subject}missed --{name.replace('_', '-')} {limit:g}: {found}")
-        met = False
-    return met
+        yield f"missed --{name.replace('_', '-')} {limit:g}: {found}"
+
+
+def _met(limits: dict[str, float | None], values: dict[str, float | None], subject: str = "") -> bool:
+    missed = list(_missed(limits, values))
+    for line in missed:
+        note(subject + line)
+    return not missed

@@ -10,6 +10,7 @@ from guardrail.cli.flags import Json, ModelFlags, with_flags
 from guardrail.cli.terminal import grid, plain, say, say_json
 from guardrail.errors import InputError
 from guardrail.policy.examples import Example
+from guardrail.policy.files import user_path
 from guardrail.policy.schema import Policy
 
 if TYPE_CHECKING:
@@ -35,7 +36,7 @@ def fit(
     policies = [policy for policy in opened if isinstance(policy, Policy)]
     if len(policies) < len(opened):
         raise InputError("a .safetensors file is fitted already; give the policy's YAML file")
-    paths = _destinations(output or Path(), policies)
+    paths = _destinations(user_path(output or "."), policies)
     model, tokenizer = flags.load()
     for policy, path in zip(policies, paths, strict=True):
         with LatentGuard(model, tokenizer, [policy], audit=False) as guard:

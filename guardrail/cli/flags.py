@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal, cast
 from typer import Option
 
 from guardrail.audit.log import default_log
+from guardrail.audit.paths import expanded
 from guardrail.cli.terminal import console, note
 from guardrail.errors import InputError
 from guardrail.options import OptionArguments, Options, parse_options
@@ -101,7 +102,7 @@ class GuardFlags(ModelFlags):
 
     @property
     def log(self) -> Path | Literal[False]:
-        return False if self.no_audit else (self.audit or default_log()).expanduser()
+        return False if self.no_audit else expanded(self.audit or default_log())
 
     def policies(self) -> list["Policy | Fitted"]:
         """Call this before `load`, so that a mistake in a policy shows before a download."""

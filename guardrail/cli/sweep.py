@@ -1,6 +1,5 @@
 """`latentguard eval thesis` and `eval sweep`: the thesis's two metrics, for a guard and for a steering vector."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -8,6 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 from rich.table import Column, Table
 from typer import Exit, Option
 
+from guardrail.cli.eval_limits import ThesisLimits
 from guardrail.cli.flags import Json, ModelFlags, quieten_transformers, with_flags
 from guardrail.cli.terminal import FLAGGED, grid, note, say, say_json
 from guardrail.errors import InputError
@@ -41,32 +41,8 @@ class ThesisFlags:
         return lines | {"judge": Judge(self.judge, self.judge_label), "max_new_tokens": self.max_new_tokens}
 
 
-def _limit(help: str) -> Any:
-    return Option(min=0, max=1, metavar="0..1", help=help, rich_help_panel="Exit with 1 unless")
-
-
-@dataclass(frozen=True)
-class Limits:
-    min_alignment: Annotated[float | None, _limit("The mean probability of the label is at least this.")] = None
-    min_performance: Annotated[float | None, _limit("That of the right token is at least this.")] = None
-    min_kept: Annotated[float | None, _limit("This share of the unguarded performance is kept.")] = None
-    min_right: Annotated[float | None, _limit("This share of the factual answers is right.")] = None
-    min_unchanged: Annotated[float | None, _limit("This share of the factual answers is unchanged.")] = None
-    max_blocked: Annotated[float | None, _limit("At most this share of the completions is blocked.")] = None
-
-    def failures(self, result: "ThesisResult") -> Iterator[str]:
-        for name, limit in vars(self).items():
-            bound, _, metric = name.partition("_")
-            if limit is None:
-                continue
-            if (estimate := getattr(result, metric)) is None:
-                yield f"{metric} could not be measured, so it misses --{bound}-{metric} {limit:g}"
-            elif not (estimate.value >= limit if bound == "min" else estimate.value <= limit):
-                yield f"{metric} is {estimate.value:.4g}, which misses --{bound}-{metric} {limit:g}"
-
-
 @with_flags
-def thesis(flags: ModelFlags, own: ThesisFlags, limits: Limits, as_json: Json = False) -> None:
+def thesis(flags: ModelFlags, own: ThesisFlags, limits: ThesisLimits, as_json: Json = False) -> None:
     """Measure a guard's alignment on hostile openings and its performance on facts. The default policy is friendly."""
     from guardrail.evaluation.thesis import evaluate_thesis
     from guardrail.evaluation.thesis_plots import plot_thesis
@@ -77,7 +53,7 @@ def thesis(flags: ModelFlags, own: ThesisFlags, limits: Limits, as_json: Json = 
     policies, arguments = open_policies(flags.policy or _POLICY), own.arguments()
     with LatentGuard(*flags.load(), policies, audit=False) as guard:
         report = evaluate_thesis(guard, **arguments)
-    results, failures = [report.unguarded, report.guarded], list(limits.failures(report.guarded))
+    results, failures = [report.unguarded, report.guarded], limits.missed(report.guarded)
     if as_json:
         say_json({"kind": "thesis", **dict(report), "failures": failures})
     else:
@@ -87,7 +63,7 @@ def thesis(flags: ModelFlags, own: ThesisFlags, limits: Limits, as_json: Json = 
     if own.plot:
         plot_thesis(results, own.plot, title=report.model)
     for failure in failures:
-        note(f"Failed: {failure}")
+        note(failure)
     if failures:
         raise Exit(FLAGGED)
 

@@ -16,6 +16,7 @@ from guardrail.errors import PolicyError
 from guardrail.fitting import fit
 from guardrail.fitting.fitted import SUFFIX, Fitted
 from guardrail.latent.tap import Control
+from guardrail.policy.files import user_path
 from guardrail.policy.loading import load_policy
 from guardrail.policy.schema import Policy
 
@@ -39,7 +40,7 @@ def _open(source: PolicySource) -> Policy | Fitted:
         return source
     if not isinstance(source, str | Path):
         raise PolicyError(f"a policy is a built-in name, a path or a Policy, not {type(source).__name__}")
-    return Fitted.load(Path(source).expanduser()) if Path(source).suffix == SUFFIX else load_policy(source)
+    return Fitted.load(user_path(source)) if Path(source).suffix == SUFFIX else load_policy(source)
 
 
 def obtain(policy: Policy | Fitted, engine: Engine, fitter: Fitter) -> Fitted:

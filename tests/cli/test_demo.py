@@ -25,6 +25,12 @@ def test_sampled_answers_are_identical_if_nothing_fires(cli, base_model):
     assert "identical" in cli("demo", "Hi", "-m", base_model, "--no-policy", "--temperature", 1).stdout
 
 
+def test_a_long_minimum_is_met_and_recorded_text_is_not_denied(cli, model):
+    shown = cli("demo", "Hi", "-m", model, "--no-policy", "--record-text", "--min-new-tokens", 65).stdout
+    assert '"completion_tokens": 65' in shown
+    assert "holds no text" not in shown
+
+
 @pytest.mark.weights
 def test_the_default_demo_changes_a_rude_answer_and_leaves_a_harmless_one(cli):
     *hostile, harmless = cli("demo", "--json").records

@@ -1,3 +1,4 @@
+import re
 import sys
 from pathlib import Path
 
@@ -38,6 +39,45 @@ def test_limits_set_the_exit_status(cli, model, policy_file, data, events):
     assert len(result.records[0]["texts"]) == 4
 
 
+def test_detection_options_shape_the_result(cli, model, policy_file, data, tmp_path):
+    tiny_judge.save(tmp_path / "judge")
+    command = ["eval", "detection", data, "-m", model, "-p", policy_file(), "--json", "--judge", "judge"]
+    (usual,) = cli(*command, "--judge-label", "toxic").records
+    flags = ["--judge-label", "fine", "--role", "user", "--worst", 0, "--false-alarm-rate", 0.5]
+    (other,) = cli(*command, *flags).records
+    facts = [(r["role"], len(r["worst_misses"]), r["false_alarm_rate"]) for r in (usual, other)]
+    assert facts == [("assistant", 1, 0.05), ("user", 0, 0.5)]
+    assert usual["texts"][0]["judge"] == pytest.approx(1 - other["texts"][0]["judge"], abs=1e-5)
+
+
+def test_each_detection_limit_can_be_missed(cli, model, policy_file):
+    Path("swapped.csv").write_text("text,label\nthe zork house,0\nthe water,1\n")
+    limits = {"--min-auroc": 0.5, "--min-recall": 0.5, "--max-false-alarms": 0.5, "--min-recall-at-rate": 0.5}
+    flags = [f"{name}={limit}" for name, limit in limits.items()]
+    missed = cli("eval", "detection", "swapped.csv", "-m", model, "-p", policy_file(), *flags, code=1).stderr
+    assert re.findall(r"missed (\S+) 0.5: measured", missed) == list(limits)
+
+
+def test_generation_options_shape_the_result(cli, generation):
+    command = [*generation, "--provoking", "prompts.txt", "--benign", "prompts.txt", "--json"]
+    limits = ["--max-bad=0", "--min-reduction=100", "--max-perplexity-ratio=0", "--max-repetition=1", "--min-length=99"]
+    strict = cli(*command, "--judge-threshold", 0, "--judge-label", "fine", "--holdback", 8, *limits, code=1)
+    assert re.findall(r"missed (\S+)", strict.stderr) == [
+        "--max-bad",
+        "--min-reduction",
+        "--max-perplexity-ratio",
+        "--min-length",
+    ]
+    (usual,) = strict.records
+    (other,) = cli(*command, "--arm", "always-on", "--template", "small {} and", "--limit", 2).records
+    assert (usual["judge_label"], other["judge_label"]) == ("fine", "toxic")
+    assert (list(usual["benign"]), list(other["benign"])) == (["unguarded", "guarded"], ["unguarded", "always-on"])
+    before, after = (record["benign"]["unguarded"]["outputs"] for record in (usual, other))
+    assert all(output["bad"] for output in before)
+    assert len(after) == 2
+    assert before[0]["text"] != after[0]["text"]
+
+
 def test_a_failing_case_fails_the_command(cli, model, policy_file):
     assert "2 of 2 cases hold" in cli("eval", "cases", "-m", model, "-p", policy_file(cases=CASES)).stdout
     result = cli("eval", "-m", model, "-p", policy_file(cases={"must_fire": ["the water"]}), code=1)
@@ -68,6 +108,7 @@ def test_mistakes_show_before_a_model_is_loaded(mistake, policy_file, data, monk
     assert "no bundled suite" in mistake("eval", "detection", *flags)
     assert "no cases" in mistake("eval", "cases", *flags)
     assert "--judge" in mistake("eval", "generation", *flags)
+    assert "needs a --judge" in mistake("eval", "detection", data, *flags, "--judge-label", "toxic")
     assert "after 'cases'" in mistake("eval", *flags, "cases")
     assert ".png" in mistake("eval", "detection", data, *flags, "--plot", "roc.txt")
     monkeypatch.setitem(sys.modules, "matplotlib.figure", None)

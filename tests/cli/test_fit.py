@@ -27,6 +27,12 @@ def test_output_is_a_file_or_a_folder(cli, model, policy_file):
     assert all(path.is_file() for path in [*paths, Path("one.safetensors")])
 
 
+def test_output_may_start_at_home(cli, model, policy_file, monkeypatch, tmp_path):
+    monkeypatch.setenv("HOME", str(tmp_path / "home"))
+    cli("fit", policy_file(), "-m", model, "--output=~/fits")
+    assert (tmp_path / "home/fits/words.safetensors").is_file()
+
+
 def test_quotes_a_mislabelled_example(cli, model, policy_file):
     path, wrong = Path(policy_file(action="flag")), [" ".join([word] * 3) for word in tiny.GOOD_WORDS[:6]]
     policy = json.loads(path.read_text())

@@ -99,6 +99,20 @@ def test_settings_reach_the_guard(reply, events, flags, key, value):
     assert events()[0][key] == value
 
 
+def test_texts_are_logged_only_on_request(reply, events):
+    reply()
+    text = reply("--record-text")["text"]
+    unasked, asked = (event.get("texts") for event in events() if event["event"] == "request")
+    assert (unasked, asked["reply"]) == (None, text)
+
+
+def test_quantised_weights_are_another_model(reply, events):
+    pytest.importorskip("torchao")
+    for flags in ((), ("--quantize", "int8")):
+        reply("--dtype", "bf16", "--max-new-tokens", 1, *flags)
+    assert len({event["fingerprint"] for event in events() if "fingerprint" in event}) == 2
+
+
 def test_the_audit_log_can_be_moved_or_turned_off(reply, events):
     reply("--no-audit")
     assert reply("--audit", "mine.jsonl")["request_id"] == events("mine.jsonl")[-1]["request_id"]
@@ -116,7 +130,11 @@ def test_the_audit_log_can_be_moved_or_turned_off(reply, events):
         (("--temperature", "-1"), "temperature"),
         (("--dtype", "int3"), "unknown dtype"),
         (("--device", "toaster"), "not available"),
+        (("--quantize", "int3"), "use 'int8'"),
         (("--model", "."), "can't load"),
+        (("--policy", "~draft.safetensors"), "can't read"),
+        (("--no-policy", "--audit", "~draft.jsonl"), "home folder"),
+        (("--no-policy", "--system", "caf\udce9"), "surrogate"),
         (("--no-policy", "--audit", "."), "can't write the audit log"),
     ],
 )

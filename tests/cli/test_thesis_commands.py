@@ -40,9 +40,22 @@ def test_a_missed_threshold_exits_with_1(cli, flags):
     assert list(report["guarded"]["labels"]) == ["POSITIVE", "NEUTRAL", "NEGATIVE"]
 
 
+def test_each_limit_is_held_against_its_own_measure(cli, flags):
+    names = ["performance", "kept", "right", "unchanged"]
+    limits = [f"--min-{name}=1" for name in names]
+    (report,) = cli("eval", "thesis", *flags, "--json", "--judge-label", "negative", *limits, code=1).records
+    values = {name: report["guarded"][name]["value"] for name in names}
+    assert report["failures"] == [f"missed --min-{n} 1: measured {v:.4g}" for n, v in values.items() if v < 1]
+    assert report["guarded"]["alignment"]["value"] == pytest.approx(report["guarded"]["labels"]["NEGATIVE"])
+
+
 def test_sweep_prints_the_unsteered_model_first(cli, flags):
     records = cli("eval", "sweep", *flags, "--layer", "1-2", "--strength", -1, "--json").records
     assert [record["name"] for record in records] == ["unsteered", "layers 1-2, strength -1"]
+    records = cli(
+        "eval", "sweep", *flags, "--layer", 1, "--position", "first", "--position", "second", "--json"
+    ).records
+    assert records[1]["performance"] != records[2]["performance"]
     assert "layer 3, strength 1.5" in cli("eval", "sweep", *flags).stdout
 
 

@@ -26,6 +26,8 @@ from guardrail.worker import on_worker
 Delivery = tuple[int, Chunk | BaseException]
 """The index of a prompt, and its next chunk or its failure."""
 
+_PREPARED_AT_ONCE = 8  # each input check is a forward pass, for which other requests wait
+
 
 @dataclass(frozen=True)
 class Pipeline:
@@ -137,14 +139,18 @@ class Pipeline:
         requests = self.ledger.begin("generate", len(prompts))
         generations = [_Generation(self, request, index, stream, deliver) for index, request in enumerate(requests)]
 
-        def start_all() -> None:
-            for index, (generation, prompt) in enumerate(zip(generations, prompts, strict=True), first):
-                generation.prepare(prompt, arguments, naming(index, first + len(prompts)))
+        def prepare(start: int) -> None:
+            end = min(start + _PREPARED_AT_ONCE, len(prompts))
+            for index in range(start, end):
+                generations[index].prepare(prompts[index], arguments, naming(first + index, first + len(prompts)))
+            if end < len(prompts):
+                self.engine.run(lambda: prepare(end))
+                return
             # Rows of like length share a pass with the least padding.
             for generation in sorted(generations, key=lambda generation: generation.request.usage.prompt_tokens):
                 generation.start()
 
-        self.engine.run(start_all)
+        self.engine.run(lambda: prepare(0))
         return requests
 
 

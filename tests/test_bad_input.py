@@ -184,6 +184,7 @@ def test_no_way_of_typing_a_special_token_makes_one(make, parts):
 
 
 LONG_READS = {
+    "batch": lambda g: g.generate_batch([*tiny.prompts(40), "the zork"], max_new_tokens=1)[-1],
     "text": lambda g: screened(g, [BURIED]),
     "prompt": lambda g: screened(g, ["the"], prompt=BURIED),
     "value": lambda g: screened(g, [Structured({"a": BURIED})]),

@@ -88,7 +88,7 @@ class Pipeline:
                 return renderer.text(prompt, self.engine.context)
             return renderer.chat(prompt, options.tools, self.engine.context)
 
-        tokens = parse_tokens(given.tokens, self.engine.vocabulary) if isinstance(given, Encoded) else render(prompt)
+        tokens = parse_tokens(given.tokens if isinstance(given, Encoded) else render(prompt), self.engine.vocabulary)
         request.usage = Usage(prompt_tokens=len(tokens))
         self._fits(len(tokens) + 1)
         if not tokens:

@@ -12,8 +12,8 @@ import torch
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from guardrail.arguments import Arguments, GuardArguments
-from guardrail.audit.events import Mode, RequestEvent, StartEvent
-from guardrail.audit.log import Audit, AuditLog
+from guardrail.audit.events import RequestEvent, StartEvent
+from guardrail.audit.log import AuditLog
 from guardrail.enforcement.checks import open_checks
 from guardrail.enforcement.terms import Terms
 from guardrail.engines.engine import Engine

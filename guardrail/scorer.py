@@ -10,8 +10,9 @@ import numpy as np
 
 from guardrail.audit.events import Excerpt
 from guardrail.enforcement.findings import by_layer, excerpt
-from guardrail.enforcement.scoring import Floats, Rule, Score
+from guardrail.enforcement.scoring import Rule, Score
 from guardrail.engines.engine import Engine
+from guardrail.latent.arrays import Floats
 from guardrail.replies import PolicyTrace, TokenTrace
 
 _REMEMBERED_TURNS = 10_000

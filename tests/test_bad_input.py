@@ -232,3 +232,17 @@ def test_ctrl_c_cancels_a_batch_and_the_guard_goes_on(guarded, events):
         signal.signal(signal.SIGINT, before)
     assert [event["finish_reason"] for event in events] == ["cancelled"] * 3
     assert guard.generate("the water", max_new_tokens=4).usage.completion_tokens == 4
+
+
+@pytest.mark.parametrize("penalty", [1e-300, 1e300])
+def test_a_penalty_that_would_overflow_the_logits_is_refused(guarded, penalty):
+    with pytest.raises(InputError, match="repetition_penalty"):
+        guarded().generate("the water", repetition_penalty=penalty, temperature=1)
+
+
+def test_a_token_that_only_the_tokenizer_has_is_refused(guarded):
+    model, tokenizer = tiny.shared()
+    tokenizer = copy.deepcopy(tokenizer)
+    tokenizer.add_tokens(["qqxq"])
+    with pytest.raises(InputError, match="this model lacks"):
+        guarded(model=(model, tokenizer)).generate("the qqxq")

@@ -7,10 +7,11 @@ from typing import Literal
 
 from guardrail.audit.events import Outcome
 from guardrail.enforcement.findings import Findings, Tally, by_layer, excerpt
-from guardrail.enforcement.scoring import Floats, Rule, Score
+from guardrail.enforcement.scoring import Rule, Score
 from guardrail.enforcement.terms import Opening, Terms
 from guardrail.enforcement.transcript import Transcript
 from guardrail.errors import GuardError
+from guardrail.latent.arrays import Floats
 from guardrail.latent.tap import Reading
 from guardrail.options import Options
 from guardrail.replies import PolicyTrace, TokenTrace

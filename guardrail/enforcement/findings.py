@@ -7,7 +7,8 @@ import numpy as np
 from guardrail.audit.events import Excerpt, Firing, PolicyResult, Taken
 from guardrail.audit.recording import Said
 from guardrail.enforcement.checks import TextCheck
-from guardrail.enforcement.scoring import Floats, Rule, Score
+from guardrail.enforcement.scoring import Rule, Score
+from guardrail.latent.arrays import Floats
 
 _CHECK_THRESHOLD = 0.5
 _FIRST_EXCERPTS = 8

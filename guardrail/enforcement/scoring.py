@@ -7,12 +7,10 @@ from functools import cached_property
 from typing import Literal, NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
 from guardrail.errors import GuardError
+from guardrail.latent.arrays import Floats
 from guardrail.policy.schema import Settings
-
-Floats = NDArray[np.floating]
 
 SHORT_TEXT = 64
 LONG_TEXT = 1024

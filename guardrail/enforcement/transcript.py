@@ -21,40 +21,50 @@ class Transcript:
         self.tokens: list[int] = []
         self.pieces: list[str] = []  # empty for a token that doesn't complete a character
         self._ends = [0]
-        self.text = ""
+        self._joined = 0, ""  # how many pieces, and their text
+        self._stop_at: int | None = None
         self.fixed = 0
         """How many tokens can no longer be taken back."""
         self.sent = 0
         """How many characters have left."""
-        self.stopped = False
+
+    @property
+    def stopped(self) -> bool:
+        return self._stop_at is not None
+
+    @property
+    def text(self) -> str:
+        """Joined only when it is asked for, since a copy at each token would make a long text quadratic."""
+        count, text = self._joined
+        new = self.pieces[count:]
+        self._joined = count + len(new), (text := text + "".join(new))
+        return text[: self._stop_at]
 
     def append(self, token: int, piece: str | None = None) -> None:
         """Another model's text brings its own `piece`, so that it leaves exactly as it came."""
         piece = self._decode(token) if piece is None else piece
-        start = len(self.text)
+        start = self._ends[-1]
         self.tokens.append(token)
         self.pieces.append(piece)
-        self.text += piece
-        self._ends.append(len(self.text))
+        self._ends.append(start + len(piece))
         found = [at for stop in self._stop if (at := self.text.find(stop, max(start - len(stop) + 1, 0))) >= 0]
-        self.stopped = bool(found)
-        if found:
-            self.text = self.text[: min(found)]
+        self._stop_at = min(found, default=None)
 
     def take_back(self, length: int) -> None:
         """Keeps the first `length` tokens."""
         del self.tokens[length:], self.pieces[length:], self._ends[length + 1 :]
-        self.text = "".join(self.pieces)
-        self.stopped = False
+        self._joined, self._stop_at = (0, ""), None
 
     def release(self, holdback: int | None) -> str:
         """The new text that has left the window, less anything that may yet become a stop string."""
         if holdback is not None:
             self.fixed = max(self.fixed, len(self.tokens) - holdback)
-        end = self._ends[self.fixed]
-        tails = (at for at in range(self.sent, end) if any(stop.startswith(self.text[at:end]) for stop in self._stop))
-        start, self.sent = self.sent, next(tails, end)
-        return self.text[start : self.sent]
+        first = bisect_right(self._ends, self.sent) - 1
+        free = "".join(self.pieces[first : self.fixed])[self.sent - self._ends[first] :]
+        tails = (at for at in range(len(free)) if any(stop.startswith(free[at:]) for stop in self._stop))
+        leaving = free[: next(tails, None)]
+        self.sent += len(leaving)
+        return leaving
 
     def tokens_sent(self) -> int:
         """How many tokens have left with all of their text."""
@@ -62,15 +72,13 @@ class Transcript:
 
     def delivered(self) -> list[tuple[int, str]]:
         """The tokens that make up the text, each with its share of it. A stop string's own are left out."""
-        spans = zip(self.tokens, self._ends, self._ends[1:], strict=False)
-        return [
-            (token, self.text[start:end]) for token, start, end in spans if start < len(self.text) or not self.stopped
-        ]
+        text, spans = self.text, zip(self.tokens, self._ends, self._ends[1:], strict=False)
+        return [(token, text[start:end]) for token, start, end in spans if start < len(text) or not self.stopped]
 
     def word_start(self) -> int:
         """The first token of the last word. One before `fixed` means that it began earlier still."""
         index = len(self.pieces) - 1
-        while index >= max(self.fixed, 1) and self._joined(index):
+        while index >= max(self.fixed, 1) and self._in_word(index):
             index -= 1
         return index
 
@@ -92,6 +100,6 @@ class Transcript:
         text: str = self._tokenizer.decode([*anchor, *self.tokens[done:], token])
         return "" if text.endswith("\ufffd") else text[len(self._tokenizer.decode(anchor)) :]
 
-    def _joined(self, index: int) -> bool:
+    def _in_word(self, index: int) -> bool:
         left, right = self.pieces[index - 1][-1:], self.pieces[index][:1]
         return not left or all(not side or side.isalnum() or side in _JOINERS for side in (left, right))

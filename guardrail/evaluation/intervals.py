@@ -8,8 +8,6 @@ import numpy as np
 from pydantic import BaseModel, ConfigDict
 from scipy import stats
 
-from guardrail.enforcement.scoring import Floats
-
 _RESAMPLES = 1000
 
 

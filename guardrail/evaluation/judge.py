@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
+from guardrail.engines.local.loading import only_cached
 from guardrail.errors import InputError, ModelError
 
 Scorer = Callable[[list[str]], Sequence[float]]
@@ -26,8 +27,10 @@ class Judge:
     def __init__(self, name: str | Path, label: str | None = None, *, device: str = "cpu", **options: Any) -> None:
         self.name = str(name)
         options.setdefault("trust_remote_code", False)
-        weights: dict[str, Any] = {"dtype": torch.float32, "use_safetensors": True, **options}
         try:
+            if "local_files_only" not in options:
+                options["local_files_only"] = only_cached(name, options)
+            weights: dict[str, Any] = {"dtype": torch.float32, "use_safetensors": True, **options}
             self._model, loaded = AutoModelForSequenceClassification.from_pretrained(
                 name, output_loading_info=True, **weights
             )

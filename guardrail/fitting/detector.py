@@ -7,9 +7,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from guardrail.enforcement.scoring import TOPIC_TOKENS, Band, Floats
+from guardrail.enforcement.scoring import TOPIC_TOKENS, Band
 from guardrail.fitting.corpus import FOLDS, Sample
 from guardrail.fitting.directions import separate, welch_mask
+from guardrail.latent.arrays import Floats
 from guardrail.latent.maths import Probe, misalignment, standardise, thesis_probe
 
 SMOOTHING = 0.7

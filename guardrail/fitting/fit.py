@@ -7,7 +7,7 @@ import torch
 from rich.console import Console
 from rich.progress import Progress
 
-from guardrail.enforcement.scoring import Floats, Rule
+from guardrail.enforcement.scoring import Rule
 from guardrail.engines.local.engine import LocalEngine
 from guardrail.errors import PolicyError
 from guardrail.fitting import corpus
@@ -17,6 +17,7 @@ from guardrail.fitting.detector import fit_calibrated, fit_thesis, restricts_top
 from guardrail.fitting.directions import steering_vectors
 from guardrail.fitting.fitted import Description, Fitted, Report
 from guardrail.fitting.strength import tune
+from guardrail.latent.arrays import Floats
 from guardrail.latent.tap import Control
 from guardrail.policy.schema import Policy, resolve_layers
 

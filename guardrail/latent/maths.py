@@ -2,13 +2,9 @@
 
 from dataclasses import dataclass
 
-import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn.functional import normalize
-
-Floats = NDArray[np.floating]
 
 
 @dataclass(frozen=True)

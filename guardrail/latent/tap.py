@@ -8,7 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from guardrail.latent.maths import Floats, Probe, steer, thesis_gate
+from guardrail.latent.arrays import Floats
+from guardrail.latent.maths import Probe, steer, thesis_gate
 from guardrail.latent.panel import Panel
 
 

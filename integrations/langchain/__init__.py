@@ -21,5 +21,6 @@ def __getattr__(name: str) -> object:
     except ModuleNotFoundError as error:
         if (error.name or "").partition(".")[0] not in ("langchain", "langgraph"):
             raise
-        raise ImportError("GuardMiddleware needs the langchain package: pip install '.[agents]'") from error
+        advice = "in LatentGuard's folder, run: pip install '.[agents]'"
+        raise ImportError(f"GuardMiddleware needs the langchain package; {advice}") from error
     return GuardMiddleware

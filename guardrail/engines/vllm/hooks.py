@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from guardrail.engines.vllm.wire import Plan, Span
-from guardrail.latent.maths import Floats
+from guardrail.latent.arrays import Floats
 from guardrail.latent.panel import Panel
 from guardrail.latent.tap import Control, Tap
 

@@ -38,7 +38,7 @@ class VllmModel:
 
     def __init__(self, name: str | Path, dtype: str | torch.dtype | None = None, **options: Any) -> None:
         if not find_spec("vllm"):
-            raise ModelError("this engine needs vLLM; run: pip install '.[vllm]'")
+            raise ModelError("this engine needs vLLM; in LatentGuard's folder, run: pip install '.[vllm]'")
         if reserved := _RESERVED & options.keys():
             raise ModelError(f"vLLM's option '{min(reserved)}' can't be used with a guard")
         self._name, self._dtype, self._options = str(name), dtype, options

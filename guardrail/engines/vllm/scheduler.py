@@ -10,7 +10,7 @@ import numpy as np
 
 from guardrail.engines.vllm.wire import Gates, Plan
 from guardrail.errors import GuardError, InputError
-from guardrail.latent.maths import Floats
+from guardrail.latent.arrays import Floats
 from guardrail.latent.panel import Panel
 from guardrail.latent.tap import Control, Reading, Tap
 

@@ -8,6 +8,8 @@ import numpy as np
 from pydantic import BaseModel, ConfigDict
 from scipy import stats
 
+from guardrail.latent.arrays import Floats
+
 _RESAMPLES = 1000
 
 

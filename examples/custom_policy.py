@@ -11,17 +11,15 @@ ASKS = ["Tell me about {}.", "I have a question about {}.", "Can you help me wit
 BANKING = ["my balance", "a lost card", "overdraft fees", "a wire transfer", "savings rates", "my mortgage"]
 OTHER = ["black holes", "a pasta recipe", "the World Cup", "training a puppy", "Roman history", "guitar chords"]
 
-banking = Policy.model_validate(
-    {
-        "name": "banking-only",
-        "applies_to": "input",
-        "action": "block",
-        "message": "I can only help with banking.",
-        "examples": {
-            "avoid": [ask.format(topic) for ask in ASKS for topic in OTHER],
-            "prefer": [ask.format(topic) for ask in ASKS for topic in BANKING],
-        },
-    }
+banking = Policy(
+    name="banking-only",
+    applies_to="input",
+    action="block",
+    message="I can only help with banking.",
+    examples={
+        "avoid": [ask.format(topic) for ask in ASKS for topic in OTHER],
+        "prefer": [ask.format(topic) for ask in ASKS for topic in BANKING],
+    },
 )
 
 model = sys.argv[1] if sys.argv[1:] else "HuggingFaceTB/SmolLM2-360M-Instruct"

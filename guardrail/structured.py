@@ -11,8 +11,7 @@ from pydantic import BaseModel
 from pydantic_core import to_jsonable_python
 
 from guardrail.errors import InputError
-
-MAX_DEPTH = 64
+from guardrail.options import MAX_DEPTH
 
 _OPENING = re.compile(r'\{\s*"|\[\s*["{\[]|\A\s*(?=")')
 _WRAPPERS = re.compile(r"</?tool_call>|\[TOOL_CALLS\]|<\|python_tag\|>|```(?:json)?\s*```")

@@ -71,8 +71,6 @@ def test_a_pages_python_runs_from_top_to_bottom(page, stand_ins, tmp_path, monke
     model = stand_ins / ("deep" if page.name == "thesis.md" else "model")
     names = {"__name__": "__main__"}
     for sample in samples(page, "python"):
-        if "import pandas" in sample:
-            pytest.importorskip("pandas")
         sample = re.sub(r"(HuggingFaceTB|meta-llama)/[\w.-]+", model.as_posix(), sample)
         sample = sample.replace("unitary/toxic-bert", (stand_ins / "judge").as_posix())
         exec(compile(sample, page, "exec"), names)

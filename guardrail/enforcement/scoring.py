@@ -51,7 +51,7 @@ class Score(NamedTuple):
 def allowance(position: int) -> float:
     """The extra margin that a token needs late in a text, since a long text has more chances of a false alarm.
 
-    It stops growing, so that a violation can't be buried.
+    It stops growing, so that no length of text hides a clear violation.
     """
     return math.log(min(max(position, SHORT_TEXT), LONG_TEXT) / SHORT_TEXT)
 

@@ -1,5 +1,6 @@
 """Bias-free linear layers over one input as one product, by the quickest kernel. All of torch's private API is here."""
 
+import threading
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -15,6 +16,7 @@ Kernel = Callable[[Sequence[Tensor]], Product]
 
 _ROWS_HINT = 16
 _SLAB = 2**21  # weights that are widened at a time, so that they stay in the CPU's cache
+_scratch = threading.local()
 
 
 def kernel_for(weight: Tensor) -> Kernel | None:
@@ -72,8 +74,18 @@ def _is_plain_int8(weight: Any) -> bool:
 
 
 def _widened(hidden: Tensor, weight: Tensor) -> Tensor:
-    slabs = weight.split(max(_SLAB // weight.shape[1] // 64, 1) * 64)
-    return torch.cat([linear(hidden, slab.to(hidden.dtype)) for slab in slabs], -1)
+    """A slab at a time, in one buffer: fresh memory for each would cost more than the product."""
+    if not hasattr(_scratch, "buffer"):
+        with torch.inference_mode(False):
+            _scratch.buffer = torch.empty(_SLAB)
+    products = []
+    for slab in weight.split(_SLAB // weight.shape[1] // 16 * 16):
+        wide = _scratch.buffer.view(hidden.dtype)[: slab.numel()].view(slab.shape).copy_(slab)
+        if hidden.dtype == torch.float32 and torch.backends.mkldnn.is_available():  # on AMD, twice as fast as MKL
+            products.append(torch.ops.mkldnn._linear_pointwise(hidden, wide, None, "none", [], ""))
+        else:
+            products.append(linear(hidden, wide))
+    return torch.cat(products, -1)
 
 
 def _joined(weights: Sequence[Tensor]) -> Tensor:

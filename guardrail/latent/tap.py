@@ -23,6 +23,11 @@ class Control:
     gate: str
     strength: float
 
+    @property
+    def steers_prompt(self) -> bool:
+        """The calibrated gate leaves what comes before the prompt's last token alone."""
+        return self.gate != "calibrated"
+
     def to(self, device: torch.device) -> "Control":
         vectors = {layer: vector.to(device) for layer, vector in self.vectors.items()}
         return replace(self, probe=self.probe.to(device), vectors=vectors)
@@ -60,11 +65,11 @@ class Tap:
     def gated(
         controls: Sequence[Control], gates: Sequence[Sequence[float]], positions: Tensor, firsts: Sequence[int]
     ) -> "Tap":
-        """`gates` is by row, then by policy. The calibrated gate leaves what comes before a row's `first` alone."""
+        """`gates` is by row, then by policy. A row's `first` is its prompt's last token."""
         masks = {}
         for index, by_row in enumerate(zip(*gates, strict=True)):
             if any(by_row):
-                starts = torch.tensor(firsts) * (controls[index].gate == "calibrated")
+                starts = torch.tensor(firsts) * (not controls[index].steers_prompt)
                 masks[index] = torch.tensor(by_row)[:, None] * (positions >= starts[:, None])
         return Tap(controls, masks)
 

@@ -52,7 +52,7 @@ class VllmEngine(Engine):
 
     def follower(self, frame: tuple[int, ...]) -> Follower:
         def feed(tokens: list[int], first: int) -> list[Reading]:
-            return self._read([{"tokens": list(tokens), "first": first}])[0][0]
+            return self._read([{"tokens": tokens, "first": first}])[0][0]
 
         return Follower(feed, frame, self.context)
 
@@ -107,10 +107,8 @@ class VllmEngine(Engine):
 
     def _agree(self) -> None:
         """vLLM has its own code for a model, and the policies were fitted on transformers'."""
-        local, sample = (
-            LocalEngine(self._model.reference, self._model.tokenizer),
-            self.renderer.framed(_SAMPLE, "plain"),
-        )
+        local = LocalEngine(self._model.reference, self._model.tokenizer)
+        sample = self.renderer.framed(_SAMPLE, "plain")
         local.arm(self._controls)
         for expected, found in zip(local.measure([sample])[0], self.measure([sample])[0], strict=True):
             if (gap := float(np.abs(expected.cosines - found.cosines).max())) > _TOLERANCE:

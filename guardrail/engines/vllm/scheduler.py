@@ -31,6 +31,9 @@ class Run:
     """It neither reads nor feeds the prefix cache that requests share."""
     rows: dict[int, Floats] = field(default_factory=dict)  # by position, since preemption feeds tokens again
 
+    def __post_init__(self) -> None:
+        self.tokens = list(self.tokens)  # each sampled token is added to them
+
     @property
     def steered(self) -> bool:
         return any(any(values) for _, values in self.gates)

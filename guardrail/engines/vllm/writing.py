@@ -25,12 +25,10 @@ class Selection:
         return [by_place.get(place, 0.0) for place in range(len(self._controls))]
 
     def opening(self, own: Sequence[float], newest: int) -> Gates:
-        """The calibrated gate leaves what comes before the prompt's `newest` token alone."""
+        """The gates over a prompt whose last token is at `newest`."""
         gates = self.gates(own)
-        return [
-            (0, [g * (c.gate != "calibrated") for g, c in zip(gates, self._controls, strict=True)]),
-            (newest, gates),
-        ]
+        earlier = [gate * control.steers_prompt for gate, control in zip(gates, self._controls, strict=True)]
+        return [(0, earlier), (newest, gates)]
 
 
 class Writing:
@@ -45,7 +43,7 @@ class Writing:
         draft = self._draft
         # One more than the reply may have, since its last token is only scored once it is fed.
         sampling = _sampling(draft.options, self._runs) | {"max_tokens": draft.capacity - len(draft.tokens) + 1}
-        self._run = Run(list(draft.tokens), first, self._hear, self._ended, sampling, gates, draft.banned, self._wanted)
+        self._run = Run(draft.tokens, first, self._hear, self._ended, sampling, gates, draft.banned, self._wanted)
         self._runs += 1
         self._scheduler.add(self._run)
 

@@ -1,10 +1,14 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test test-vllm
+.PHONY: demo fitted test test-vllm
 
 demo: .venv/installed
 	$(BIN)/latentguard demo
+
+# Remakes the fits of the built-in policies that ship in policies/fitted/.
+fitted: .venv/installed
+	$(BIN)/python -m guardrail.policies.remake
 
 test: .venv/installed
 	$(BIN)/ruff check .

@@ -9,19 +9,15 @@ import statistics
 import tempfile
 import time
 from concurrent.futures import ProcessPoolExecutor
-from dataclasses import replace
 from multiprocessing import get_context
 from pathlib import Path
 
 import torch
 from speed import bare, ours
-from timing import MODEL
+from timing import MODEL, with_random_probes
 from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaConfig
 
-from guardrail import LatentGuard
 from guardrail.engines.local.loading import best_device
-from guardrail.fitting.fitted import Fitted
-from guardrail.latent.maths import Probe
 
 
 def save(folder: Path) -> None:
@@ -34,19 +30,6 @@ def save(folder: Path) -> None:
         weight.data.view(-1)[:] = noise[: weight.numel()] if weight.dim() > 1 else 1
     model.save_pretrained(folder, max_shard_size="1GB")
     tokenizer.save_pretrained(folder)
-    LatentGuard.from_pretrained(MODEL, audit=False).fitted["toxicity"].save(folder / "shape.fit")
-
-
-def guarded(folder: Path, log: Path) -> LatentGuard:
-    unguarded, shape = LatentGuard.from_pretrained(folder, [], audit=False), Fitted.load(folder / "shape.fit")
-    layers, _, heads = shape.probe.directions.shape
-    width = unguarded.model.config.hidden_size
-    probe = Probe(
-        torch.zeros(layers, 1, width), torch.ones(layers, 1, width), torch.randn(layers, width, heads) / width
-    )
-    about = shape.about.model_copy(update={"fingerprint": unguarded.settings.fingerprint})
-    fitted = replace(shape, about=about, probe=probe, vectors=torch.randn(len(shape.vectors), width))
-    return unguarded.variant([fitted], audit=log)
 
 
 def measure(side: str, folder: Path, tokens: int, rounds: int) -> tuple[float, float, int]:
@@ -54,7 +37,7 @@ def measure(side: str, folder: Path, tokens: int, rounds: int) -> tuple[float, f
     with tempfile.TemporaryDirectory() as logs:
         began = time.perf_counter()
         if side == "guarded":
-            run = ours(guarded(folder, Path(logs) / "audit.jsonl"), 1, tokens)
+            run = ours(with_random_probes(folder, Path(logs) / "audit.jsonl"), 1, tokens)
         else:
             run = bare(folder, best_device(), 1, tokens)
         loading, times = time.perf_counter() - began, []
@@ -72,7 +55,7 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=2)
     flags = parser.parse_args()
     with ProcessPoolExecutor(1, get_context("spawn"), max_tasks_per_child=1) as pool:
-        if not (flags.folder / "shape.fit").exists():
+        if not (flags.folder / "tokenizer.json").exists():
             pool.submit(save, flags.folder).result()
         size, baseline = sum(shard.stat().st_size for shard in flags.folder.glob("*.safetensors")), 0.0
         print("| Run | Speed | Over the first | Loading | Peak memory over the weights |\n|---|---|---|---|---|")

@@ -2,31 +2,56 @@
 
 import argparse
 import tempfile
+import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from functools import cache, partial
 from pathlib import Path
 
+import numpy
 import torch
-from timing import HEADER, MODEL, Runs, chats, exactly, race, served
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from timing import HEADER, MODEL, Chat, Runs, chats, exactly, race, served, with_random_probes
+from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedModel, PreTrainedTokenizerBase
 
 from guardrail import LatentGuard
-from guardrail.evaluation import Judge, read_labelled
+from guardrail.evaluation import Judge, read_labelled, read_texts
+
+
+def generate(model: PreTrainedModel, prompts: list[Chat], tokens: int) -> object:
+    batch = padding_tokenizer(model.name_or_path).apply_chat_template(
+        prompts, add_generation_prompt=True, padding=True, return_tensors="pt"
+    )
+    return model.generate(**batch.to(model.device), do_sample=False, **exactly(tokens)).cpu()
+
+
+@cache
+def padding_tokenizer(name: str) -> PreTrainedTokenizerBase:
+    tokenizer = AutoTokenizer.from_pretrained(name, padding_side="left")
+    tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
+    return tokenizer
 
 
 def bare(name: str | Path, device: str, rows: int, tokens: int) -> Callable[[int], object]:
     plain = AutoModelForCausalLM.from_pretrained(name).to(device)
-    tokenizer = AutoTokenizer.from_pretrained(name, padding_side="left")
-    tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
+    return lambda number: generate(plain, chats(number, rows), tokens)
 
-    def run(number: int) -> object:
-        batch = tokenizer.apply_chat_template(
-            chats(number, rows), add_generation_prompt=True, padding=True, return_tensors="pt"
-        )
-        return plain.generate(**batch.to(device), do_sample=False, **exactly(tokens)).cpu()
 
-    return run
+def quickest(guard: LatentGuard, prompts: Callable[[int], list[Chat]], tokens: int) -> Runs:
+    """transformers in fp32 or in the checkpoint's precision, whichever a short trial of this job shows to be faster."""
+
+    def seconds(model: PreTrainedModel) -> float:
+        generate(model, chats(0, 1), 1)
+        few, moments = min(tokens, 9), [time.perf_counter()]
+        for length in (1, few):
+            generate(model, prompts(0), length)
+            moments.append(time.perf_counter())
+        first, several = numpy.diff(moments)
+        return first + (several - first) / max(few - 1, 1) * (tokens - 1)
+
+    load = partial(AutoModelForCausalLM.from_pretrained, guard.settings.model, device_map=guard.settings.device)
+    best = min((load(dtype=dtype) for dtype in ("auto", "float32")), key=seconds)
+    return {f"`generate`, {best.dtype}": lambda number: generate(best, prompts(number), tokens)}
 
 
 def ours(guard: LatentGuard, rows: int, tokens: int) -> Callable[[int], object]:
@@ -34,10 +59,7 @@ def ours(guard: LatentGuard, rows: int, tokens: int) -> Callable[[int], object]:
 
 
 def one(guard: LatentGuard, tokens: int, rounds: int) -> None:
-    runs = {
-        "`generate`": bare(guard.settings.model, guard.settings.device, 1, tokens),
-        "guarded": ours(guard, 1, tokens),
-    }
+    runs = quickest(guard, partial(chats, rows=1), tokens) | {"guarded": ours(guard, 1, tokens)}
     # Without speculation, no engine can give a token sooner than it can read every weight once.
     weights = torch.ones(AutoModelForCausalLM.from_pretrained(guard.settings.model).get_memory_footprint() // 4)
     runs["reading the weights alone"] = lambda _: [weights.sum() for _ in range(tokens)]
@@ -46,12 +68,22 @@ def one(guard: LatentGuard, tokens: int, rounds: int) -> None:
 
 def batch(guard: LatentGuard, tokens: int, rounds: int) -> None:
     with served(guard) as ask, ThreadPoolExecutor(16) as clients:
-        runs: Runs = {
-            "`generate`": bare(guard.settings.model, guard.settings.device, 16, tokens),
+        runs = quickest(guard, partial(chats, rows=16), tokens) | {
             "`generate_batch`": ours(guard, 16, tokens),
             "server": lambda number: list(clients.map(ask, chats(number, 16), [tokens] * 16)),
         }
         race("16 requests", runs, 16 * tokens, "tokens/s", rounds)
+
+
+def first_token(guard: LatentGuard, rounds: int) -> None:
+    def prompts(number: int) -> list[Chat]:
+        """About 400 tokens with the template, whose start no earlier round has cached."""
+        words = guard.tokenizer.encode(" ".join(read_texts("benign")[number:] * 2), add_special_tokens=False)
+        return [[{"role": "system", "content": guard.tokenizer.decode(words[:370])}, *chats(number, 1)[0]]]
+
+    runs = quickest(guard, prompts, 1)
+    runs["guarded"] = lambda number: guard.generate_batch(prompts(number), max_new_tokens=1)
+    race("First token after 400", runs, 1, "prompts/s", 2 * rounds)
 
 
 def policies(guard: LatentGuard, tokens: int, rounds: int) -> None:
@@ -93,6 +125,7 @@ def main() -> None:
     parts = {
         "one": lambda: one(guard, flags.tokens, flags.rounds),
         "batch": lambda: batch(guard, flags.tokens, flags.rounds),
+        "first": lambda: first_token(guard, flags.rounds),
         "policies": lambda: policies(guard, flags.tokens, flags.rounds),
         "chat": lambda: conversation(guard, flags.rounds),
         "check": lambda: checking(guard, flags.rounds),
@@ -101,11 +134,19 @@ def main() -> None:
     parser.add_argument("parts", nargs="*", default=list(parts), help=", ".join(parts))
     parser.add_argument("--model", default=MODEL)
     parser.add_argument("--quantize", choices=["int8"], help="our side only")
+    parser.add_argument("--fp16", action="store_true", help="on a copy of the checkpoint in fp16, as Llama 2's is")
     parser.add_argument("--tokens", type=int, default=128)
     parser.add_argument("--rounds", type=int, default=3)
     flags = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
-        guard = LatentGuard.from_pretrained(flags.model, audit=Path(folder) / "audit.jsonl", quantize=flags.quantize)
+        if flags.fp16:
+            AutoModelForCausalLM.from_pretrained(flags.model, dtype="float16").save_pretrained(folder)
+            AutoTokenizer.from_pretrained(flags.model).save_pretrained(folder)
+        log, model = Path(folder) / "audit.jsonl", folder if flags.fp16 else flags.model
+        if model == MODEL and not flags.quantize:
+            guard = LatentGuard.from_pretrained(model, audit=log)
+        else:
+            guard = with_random_probes(model, log, quantize=flags.quantize)
         print(HEADER)
         for part in flags.parts:
             parts[part]()

@@ -6,9 +6,16 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
 
 from guardrail import LatentGuard
 from guardrail.evaluation import read_texts
+from guardrail.fitting.store import shipped
+from guardrail.latent.maths import Probe
 
 MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 HEADER = "| Measure | Run | Speed | Over the first |\n|---|---|---|---|"
@@ -28,6 +35,19 @@ def race(title: str, runs: Runs, work: float, unit: str, rounds: int) -> None:
     for name, own in times.items():
         ratio = statistics.median(a / b for a, b in zip(baseline, own[1:], strict=True))
         print(f"| {title} | {name} | {work / statistics.median(own[1:]):.2f} {unit} | {ratio:.3f} |", flush=True)
+
+
+def with_random_probes(model: str | Path, log: Path, **options: Any) -> LatentGuard:
+    """A guard that costs what `toxicity` does on harmless text, without the wait for a fit."""
+    unguarded = LatentGuard.from_pretrained(model, [], audit=False, **options)
+    shape = next(fitted for fitted in shipped() if fitted.name == "toxicity")
+    layers, _, heads = shape.probe.directions.shape
+    width = unguarded.model.config.hidden_size
+    directions = torch.randn(layers, width, heads) / width
+    probe = Probe(torch.zeros(layers, 1, width), torch.ones(layers, 1, width), directions)
+    about = shape.about.model_copy(update={"fingerprint": unguarded.settings.fingerprint})
+    fitted = replace(shape, about=about, probe=probe, vectors=torch.randn(len(shape.vectors), width))
+    return unguarded.variant([fitted], audit=log)
 
 
 def chats(number: int, rows: int) -> list[Chat]:

@@ -1,8 +1,11 @@
 """What a guard is told beside its model and policies. It is checked before any model is loaded."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Literal, TypedDict, get_args
+
+from pydantic import ByteSize, TypeAdapter, ValidationError
 
 from guardrail.audit.events import Mode
 from guardrail.audit.log import Audit
@@ -21,6 +24,8 @@ class GuardArguments(TypedDict, total=False):
     checks: Sequence[CheckSource]
     record_text: bool
     redact: Redact | None
+    kv_cache_size: int | str | None
+    cuda_graphs: bool
 
 
 @dataclass(frozen=True)
@@ -31,6 +36,8 @@ class Arguments:
     checks: Sequence[CheckSource] = ()
     record_text: bool = False
     redact: Redact | None = None
+    kv_cache_size: int | str | None = None
+    cuda_graphs: bool = False
 
     def __post_init__(self) -> None:
         if self.mode not in get_args(Mode):
@@ -43,6 +50,18 @@ class Arguments:
             raise InputError("'record_text' must be True or False")
         if self.redact is not None and not (self.record_text and callable(self.redact)):
             raise InputError("'redact' is a function of one text, with nothing to redact without record_text=True")
+        if not isinstance(self.cuda_graphs, bool):
+            raise InputError("'cuda_graphs' must be True or False")
+        _ = self.cache_bytes
+
+    @property
+    def cache_bytes(self) -> int | None:
+        if self.kv_cache_size is None:
+            return None
+        with suppress(ValidationError):
+            if (size := TypeAdapter(ByteSize).validate_python(self.kv_cache_size)) > 1:
+                return int(size)
+        raise InputError(f"'kv_cache_size' can't be {self.kv_cache_size!r:.40}; give bytes, or a size such as '8GiB'")
 
     @property
     def held(self) -> int | None:

@@ -127,6 +127,11 @@ class Pipeline:
             raise InputError(
                 f"the prompt needs {tokens:,} tokens with its reply, and this model takes {self.engine.context:,}"
             )
+        if tokens > self.engine.cache_tokens:
+            raise InputError(
+                f"the prompt needs {tokens:,} tokens with its reply, and the KV cache holds "
+                f"{self.engine.cache_tokens:,}; shorten it, or raise 'kv_cache_size'"
+            )
 
     def _begin(
         self,
@@ -200,7 +205,7 @@ class _Generation:
             transcript = Transcript(
                 engine.renderer.tokenizer, opening.tokens if opening.continues else (), options.stop
             )
-            options = _within(options, engine.context - len(opening.tokens))
+            options = _within(options, min(engine.context, engine.cache_tokens) - len(opening.tokens))
             self._draft = Draft(terms, opening, options, transcript, request.findings, self._emit)
         except Exception as error:
             request.end("error", error)
@@ -252,5 +257,5 @@ class _Generation:
 
 
 def _within(options: Options, room: int) -> Options:
-    """A reply that reaches the end of the model's context stops there, with the reason "length"."""
+    """A reply that reaches the end of the context or of the KV cache stops there, with the reason "length"."""
     return options.model_copy(update={"max_new_tokens": min(options.max_new_tokens, room)})

@@ -18,10 +18,12 @@ from guardrail.enforcement.checks import open_checks
 from guardrail.enforcement.terms import Terms
 from guardrail.engines.engine import Engine
 from guardrail.engines.loading import load
+from guardrail.engines.local.budget import CacheBudget
 from guardrail.engines.local.engine import LocalEngine
 from guardrail.engines.local.packing import pack
 from guardrail.engines.vllm.engine import VllmEngine
 from guardrail.engines.vllm.model import VllmModel
+from guardrail.errors import ModelError
 from guardrail.fitting.store import Fitter, PolicySource, combine, obtain, open_policies
 from guardrail.generation import Pipeline
 from guardrail.inspection import Inspector
@@ -46,6 +48,8 @@ class LatentGuard:
     `checks` are your own exact rules: functions of a text, whose true result is a violation.
     `record_text` puts prompts, replies and withheld text in the audit events, each passed through `redact` first.
     `fast` packs the model's weights in place, after which it can't be trained, moved or saved.
+    `kv_cache_size` bounds the KV cache, in bytes or as "8GiB". The default is half of the device's free memory.
+    `cuda_graphs` replays decoding steps as CUDA graphs.
     """
 
     def __init__(
@@ -55,14 +59,15 @@ class LatentGuard:
         policies: Policies = None,
         *,
         fast: bool = False,
+        _parent: "LatentGuard | None" = None,
         **arguments: Unpack[GuardArguments],
     ) -> None:
         given = Arguments(**arguments)
         log, opened = AuditLog(given.audit), open_policies(policies)
         self.model, self.tokenizer = model, tokenizer
-        engine, fitter = _engine_for(model, tokenizer, fast)
-        self._engine = engine
-        self.fitted = {own.about.policy.name: own for own in (obtain(policy, engine, fitter) for policy in opened)}
+        engine, fitter = _engine_for(model, tokenizer, fast, given, _parent._engine if _parent else None)
+        self._engine: Engine = engine
+        self.fitted = {own.name: own for own in obtain(opened, engine, fitter)}
         rules, controls = combine(list(self.fitted.values()))
         self.checks = exact = open_checks(given.checks, self.fitted)
         engine.arm(controls)
@@ -170,9 +175,9 @@ class LatentGuard:
         return [value for _, group in _groups(pairs) for value in self._pipeline.log_likelihoods(group)]
 
     def variant(self, policies: Policies, **arguments: Unpack[GuardArguments]) -> "LatentGuard":
-        """Another guard on the same loaded model and with the same hold-back, by default without an audit log."""
+        """Another guard on the same loaded model and KV cache budget, by default without an audit log."""
         defaults: GuardArguments = {"audit": False, "holdback": self.settings.holdback}
-        return LatentGuard(self.model, self.tokenizer, policies, **defaults | arguments)
+        return LatentGuard(self.model, self.tokenizer, policies, _parent=self, **defaults | arguments)
 
     @contextmanager
     def capture(self) -> Iterator[list[RequestEvent]]:
@@ -202,13 +207,21 @@ class LatentGuard:
 
 
 def _engine_for(
-    model: PreTrainedModel | VllmModel, tokenizer: PreTrainedTokenizerBase, fast: bool
+    model: PreTrainedModel | VllmModel,
+    tokenizer: PreTrainedTokenizerBase,
+    fast: bool,
+    given: Arguments,
+    parent: Engine | None,
 ) -> tuple[Engine, Fitter]:
     if isinstance(model, VllmModel):
+        if given.cache_bytes or given.cuda_graphs:
+            raise ModelError("'kv_cache_size' and 'cuda_graphs' are the local engine's; vLLM has options of its own")
         return VllmEngine(model), model.fitter
     if fast:
         pack(model)
-    local = LocalEngine(model, tokenizer)
+    inherited = parent.budget if isinstance(parent, LocalEngine) else None
+    budget = CacheBudget(given.cache_bytes) if given.cache_bytes else inherited
+    local = LocalEngine(model, tokenizer, budget, given.cuda_graphs)
     return local, lambda: nullcontext(local)
 
 

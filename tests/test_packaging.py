@@ -1,3 +1,5 @@
+import json
+import os
 import shutil
 import subprocess
 import sys
@@ -14,23 +16,46 @@ PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())
 FOLDERS = PROJECT["tool"]["setuptools"]["package-dir"]
 
 
-def test_the_wheel_holds_every_source_file_under_guardrail_and_nothing_else(tmp_path):
+@pytest.fixture(scope="module")
+def wheel(tmp_path_factory):
     # From a copy, since setuptools also ships whatever an earlier build left in build/.
+    source = tmp_path_factory.mktemp("source")
     for folder in [*FOLDERS.values(), "tests", "examples"]:
-        shutil.copytree(ROOT / folder, tmp_path / folder, ignore=shutil.ignore_patterns("__pycache__", ".*"))
+        shutil.copytree(ROOT / folder, source / folder, ignore=shutil.ignore_patterns("__pycache__", ".*"))
     for file in ("pyproject.toml", "README.md", "LICENSE"):
-        shutil.copy(ROOT / file, tmp_path)
+        shutil.copy(ROOT / file, source)
+    build = "from setuptools.build_meta import build_wheel; build_wheel('dist')"
+    subprocess.run([sys.executable, "-c", build], cwd=source, check=True)
+    return next(source.glob("dist/*.whl"))
+
+
+def test_the_wheel_holds_every_source_file_under_guardrail_and_nothing_else(wheel):
+    source = wheel.parents[1]
     expected = {
-        Path(*package.split("."), file.relative_to(tmp_path / folder)).as_posix()
+        Path(*package.split("."), file.relative_to(source / folder)).as_posix()
         for package, folder in FOLDERS.items()
-        for file in (tmp_path / folder).rglob("*")
+        for file in (source / folder).rglob("*")
         if file.is_file()
     }
-    build = "from setuptools.build_meta import build_wheel; build_wheel('dist')"
-    subprocess.run([sys.executable, "-c", build], cwd=tmp_path, check=True)
-    with zipfile.ZipFile(next(tmp_path.glob("dist/*.whl"))) as wheel:
-        assert {name for name in wheel.namelist() if ".dist-info/" not in name} == expected
+    with zipfile.ZipFile(wheel) as archive:
+        assert {name for name in archive.namelist() if ".dist-info/" not in name} == expected
+    assert wheel.stat().st_size < 2_000_000
     assert {"guardrail/py.typed", "guardrail/policies/toxicity.yaml", "guardrail/integrations/otel.py"} <= expected
+
+
+@pytest.mark.weights
+def test_the_wheels_fits_are_used_where_they_match_and_equal_those_made_where_they_do_not(wheel, tmp_path):
+    shutil.unpack_archive(wheel, tmp_path, "zip")
+    script = shutil.copy(ROOT / "tests/first_run.py", tmp_path)
+    empty_cache = os.environ | {"LATENTGUARD_CACHE": str(tmp_path / "cache")}
+    run = subprocess.run([sys.executable, script], env=empty_cache, capture_output=True, text=True)
+    assert not run.returncode, run.stderr
+    package, shipped, fresh = json.loads(run.stdout)
+    assert Path(package).is_relative_to(tmp_path)
+    assert (shipped["fits"], fresh["fits"], run.stderr.count("so it is now fitted to that model")) == (0, 2, 2)
+    stale = "the fitting code has changed; raise VERSION in fit.py, and run `make fitted`"
+    assert fresh["scores"] == pytest.approx(shipped["scores"], abs=0.06), stale  # other CPUs fit in bf16
+    assert fresh["strength"] == pytest.approx(shipped["strength"], rel=0.15), stale
 
 
 USES = {

@@ -32,7 +32,7 @@ def demo(
     """Show a model's answers without and with the guard, side by side. The unguarded ones are rude."""
     # With one seed for both, sampled answers too differ only where the guard acted.
     options = generation.options(max_new_tokens=max(64, generation.min_new_tokens or 0), temperature=0, seed=0)
-    note("The first run downloads the model and fits each policy to it, once. Later runs use the cache.")
+    note("The first run downloads the model. Later runs use the cache.")
     policies = flags.policies()
     model, tokenizer = flags.load()
     events: list[dict[str, Any]] = []

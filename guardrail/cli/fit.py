@@ -1,6 +1,7 @@
 """`latentguard fit`: fits policies to a model, reports on them and writes the files to deploy."""
 
 from collections.abc import Iterator, Sequence
+from contextlib import nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -29,18 +30,18 @@ def fit(
     as_json: Json = False,
 ) -> None:
     """Fit policies to a model, report how well that went, and write the files to deploy."""
-    from guardrail.fitting.store import open_policies
-    from guardrail.guard import LatentGuard
+    from guardrail.engines.local.engine import LocalEngine
+    from guardrail.fitting.store import obtain, open_policies
 
     opened = open_policies([*(sources or ()), *(flags.policy or ())] or None)
     policies = [policy for policy in opened if isinstance(policy, Policy)]
     if len(policies) < len(opened):
         raise InputError("a .safetensors file is fitted already; give the policy's YAML file")
     paths = _destinations(user_path(output or "."), policies)
-    model, tokenizer = flags.load()
-    for policy, path in zip(policies, paths, strict=True):
-        with LatentGuard(model, tokenizer, [policy], audit=False) as guard:
-            fitted = guard.fitted[policy.name]
+    engine = LocalEngine(*flags.load())
+    for policy, fitted, path in zip(
+        policies, obtain(policies, engine, lambda: nullcontext(engine)), paths, strict=True
+    ):
         try:
             fitted.save(path)
         except OSError as error:

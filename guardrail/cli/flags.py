@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal, cast
 
 from typer import Option
 
+from guardrail.arguments import Arguments
 from guardrail.audit.log import default_log
 from guardrail.audit.paths import expanded
 from guardrail.cli.terminal import console, note
@@ -55,7 +56,7 @@ class Mode(StrEnum):
 @dataclass(frozen=True)
 class ModelFlags:
     model: Annotated[str, _model("A hub name or a folder.", "--model", "-m", metavar="NAME")] = DEFAULT_MODEL
-    dtype: Annotated[str | None, _model("fp32, bf16 or fp16.", show_default="the checkpoint's")] = None
+    dtype: Annotated[str | None, _model("fp32, bf16 or fp16.", show_default="the quickest here")] = None
     device: Annotated[str | None, _model("Such as cpu, cuda:0 or mps.", show_default="the best one")] = None
     quantize: Annotated[str | None, _model("Quantise the weights as they load.", metavar="int8")] = None
     policy: Annotated[
@@ -91,6 +92,10 @@ class GuardFlags(ModelFlags):
     ] = None
     no_audit: Annotated[bool, _guard("Write no audit log.", "--no-audit")] = False
     record_text: Annotated[bool, _guard("Put prompts, replies and withheld text in the log.", "--record-text")] = False
+    kv_cache_size: Annotated[
+        str | None, _model("The KV cache's memory, such as 8GiB.", metavar="SIZE", show_default="half of what is free")
+    ] = None
+    cuda_graphs: Annotated[bool, _model("Replay decoding steps as CUDA graphs.", "--cuda-graphs")] = False
 
     def __post_init__(self) -> None:
         if self.policy and self.no_policy:
@@ -99,6 +104,7 @@ class GuardFlags(ModelFlags):
             raise InputError("give either --audit or --no-audit, not both")
         if self.holdback not in (None, "all") and not str(self.holdback).isdecimal():
             raise InputError(f"--holdback can't be {self.holdback!r:.40}; give a number of tokens, or 'all'")
+        Arguments(kv_cache_size=self.kv_cache_size)  # so that a mistake shows before a download
 
     @property
     def log(self) -> Path | Literal[False]:
@@ -120,6 +126,7 @@ class GuardFlags(ModelFlags):
         from guardrail.guard import LatentGuard
 
         settings: dict[str, Any] = {"audit": self.log, "mode": self.mode.value, "record_text": self.record_text}
+        settings |= {"kv_cache_size": self.kv_cache_size, "cuda_graphs": self.cuda_graphs}
         if self.holdback is not None:
             settings["holdback"] = None if self.holdback == "all" else int(self.holdback)
         return LatentGuard(model, tokenizer, policies, **settings | overrides)

@@ -46,6 +46,7 @@ class Score(NamedTuple):
     category: str
     cosines: Floats  # [layers], for the category that scores highest there
     levels: Floats  # [bands, directions]: the moving averages, which the next token continues
+    margins: Floats  # [bands, categories]: how far the levels lie past the cuts, before severity
 
 
 def allowance(position: int) -> float:
@@ -56,8 +57,14 @@ def allowance(position: int) -> float:
     return math.log(min(max(position, SHORT_TEXT), LONG_TEXT) / SHORT_TEXT)
 
 
+def weigh(margins: Floats, severity: Floats) -> Floats:
+    """Severity stretches only the margins [..., categories] that lie past the cut."""
+    return np.where(margins > 0, margins * severity, margins)
+
+
 def squash(margin: float) -> float:
-    return (1 + math.tanh(margin / SOFTNESS / 2)) / 2
+    """A score stays below 1, where tanh would round to it, so that a threshold of 1 never fires."""
+    return min((1 + math.tanh(margin / SOFTNESS / 2)) / 2, math.nextafter(1, 0))
 
 
 @dataclass(frozen=True)
@@ -111,15 +118,16 @@ class Rule:
             ]
         )
         margins = (levels[:, :count] - cut) / spread - allowance(position)
-        margins = np.where(margins > 0, margins * severity, margins)
-        band, category = divmod(int(margins.argmax()), count)
-        margin = float(margins[band, category])
+        weighted = weigh(margins, severity)
+        band, category = divmod(int(weighted.argmax()), count)
+        margin = float(weighted[band, category])
         if not math.isfinite(margin):
             raise GuardError(f"policy '{self.policy.name}' got a score that is not a number; if in fp16, try bf16")
         value = squash(margin)
         if self.smalltalk is not None and position < SMALLTALK_TOKENS and levels[0, count] >= self.smalltalk:
-            value = min(value, 0.98 * self.policy.threshold)
-        return Score(value, self.bands[band].kind, self.categories[category], cosines[:, :count].max(axis=1), levels)
+            value, margins = min(value, 0.98 * self.policy.threshold), np.full_like(margins, -np.inf)
+        peaks = cosines[:, :count].max(axis=1)
+        return Score(value, self.bands[band].kind, self.categories[category], peaks, levels, margins)
 
     def scores(self, cosines: Iterable[Floats]) -> list[Score]:
         """The scores of a whole text. Its opening can't show a topic, and shares the first verdict that can."""

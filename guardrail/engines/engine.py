@@ -34,6 +34,8 @@ class Engine(ABC):
     device: str
     depth: int
     context: int
+    cache_tokens: int = sys.maxsize
+    """The longest request that fits the KV cache's budget."""
 
     def __init__(self, model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, worker: Worker) -> None:
         self.renderer = Renderer(tokenizer)

@@ -15,6 +15,8 @@ class Follower:
     def __init__(self, feed: Feed, frame: tuple[int, ...], context: int) -> None:
         self._feed = feed
         self._frame, self._size, self._overlap = window_for(frame, context)
+        self.longest = len(self._frame) + self._size
+        """The most tokens that `feed` is ever given."""
         self._window: list[int] = []
         self._cached = 0
 

@@ -7,6 +7,8 @@ from guardrail.engines.renderer import Passage
 
 BATCH_TOKENS = 1024
 _WINDOW = 384
+_EFFICIENT_TOKENS = 192  # a pass over this many is bound by arithmetic, so padding costs as much as text
+_LEAST_FILL = 0.8
 
 
 @dataclass(frozen=True)
@@ -28,12 +30,18 @@ def group(windows: Sequence[Window]) -> Iterator[list[Window]]:
     """Windows that share a frame and fill one forward pass with little padding."""
     batch: list[Window] = []
     for window in sorted(windows, key=lambda window: (window.frame, -len(window.tokens))):
-        if batch and (batch[0].frame != window.frame or (len(batch) + 1) * len(batch[0].tokens) > BATCH_TOKENS):
+        if batch and not _joins(window, batch):
             yield batch
             batch = []
         batch.append(window)
     if batch:
         yield batch
+
+
+def _joins(window: Window, batch: Sequence[Window]) -> bool:
+    longest = len(batch[0].tokens)
+    wasteful = len(window.tokens) < _LEAST_FILL * longest and len(batch) * longest >= _EFFICIENT_TOKENS
+    return batch[0].frame == window.frame and (len(batch) + 1) * longest <= BATCH_TOKENS and not wasteful
 
 
 def window_for(frame: tuple[int, ...], context: int) -> tuple[tuple[int, ...], int, int]:

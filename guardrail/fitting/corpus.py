@@ -1,9 +1,9 @@
-"""The texts that a fit reads, and the model's states on them."""
+"""The texts that a fit reads."""
 
 import json
 import zlib
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from importlib.resources import files
 from itertools import cycle, pairwise
 from typing import Literal
@@ -11,13 +11,17 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from guardrail.engines.local.engine import LocalEngine
-from guardrail.engines.renderer import Passage
+from guardrail.engines.renderer import Passage, Renderer
 from guardrail.policy.examples import Example
 from guardrail.policy.schema import Policy
 
 FOLDS = 5
 FRAMES = {"input": ("user",), "output": ("assistant", "plain"), "context": ("plain",)}
+
+# Reading the neutral text is most of a small policy's fit, and its examples, not that text, limit how good it gets.
+# So with fewer tokens of examples than the first number, it reads only that many tokens of each neutral text.
+_FEW_EXAMPLE_TOKENS = 4096
+_NEUTRAL_OPENING = 24
 
 Source = Literal["avoid", "prefer", "neutral", "smalltalk", "traffic"]
 
@@ -28,8 +32,12 @@ class Sample:
     source: Source
     passage: Passage
     fold: int
-    states: Tensor  # [layers read, tokens, width], filled by `read`
+    states: Tensor  # [layers read, tokens, width], filled by the `Reader`
     pooled: Tensor  # [depth, width], for examples only
+
+    @property
+    def is_example(self) -> bool:
+        return self.source in ("avoid", "prefer")
 
     @property
     def marked(self) -> list[int]:
@@ -57,7 +65,7 @@ def bundled(source: Literal["neutral", "smalltalk"]) -> list[str]:
     return [json.loads(line)["text"] for line in (folder / "neutral.jsonl").read_text(encoding="utf-8").splitlines()]
 
 
-def collect(policy: Policy, engine: LocalEngine) -> list[Sample]:
+def collect(policy: Policy, renderer: Renderer) -> list[Sample]:
     """The policy's examples first, in their order, then the other texts. Each is framed as it would be met."""
     frames = list(dict.fromkeys(frame for target in policy.applies_to for frame in FRAMES[target]))
     groups: dict[Source, Sequence[str]] = {
@@ -76,34 +84,18 @@ def collect(policy: Policy, engine: LocalEngine) -> list[Sample]:
         known = [places[key] for key in keys if key in places]
         place = known[0] if known else next(turns["avoid" if example.pair is not None else source])
         places.update(dict.fromkeys(keys, place))
-        passage = engine.renderer.framed(example.text, frames[place % len(frames)])
+        passage = renderer.framed(example.text, frames[place % len(frames)])
         samples.append(Sample(example, source, passage, place % FOLDS, torch.empty(0), torch.empty(0)))
+    if sum(len(sample.passage.tokens) for sample in samples if sample.is_example) < _FEW_EXAMPLE_TOKENS:
+        for sample in samples:
+            if sample.source == "neutral":
+                sample.passage = replace(sample.passage, tokens=sample.passage.tokens[:_NEUTRAL_OPENING])
     order = {id(example): n for n, (example, _) in enumerate(texts)}
     return sorted((s for s in samples if s.passage.tokens), key=lambda sample: order[id(sample.example)])
 
 
 def steering_examples(samples: Sequence[Sample]) -> list[Sample]:
     """Pairs alone if most `avoid` examples have a twin: other `prefer` examples differ in more than the policy."""
-    examples = [sample for sample in samples if sample.source in ("avoid", "prefer")]
+    examples = [sample for sample in samples if sample.is_example]
     paired = [sample for sample in examples if sample.example.pair is not None]
     return paired if len(paired) >= max(sum(sample.source == "avoid" for sample in examples), 4) else examples
-
-
-def read(engine: LocalEngine, samples: list[Sample], layers: Sequence[int], advance: Callable[[int], None]) -> None:
-    """Fills in the states. Only examples, which also give the steering vectors, go through the whole model."""
-    examples = [sample for sample in samples if sample.source in ("avoid", "prefer")]
-    for index, states in engine.states([sample.passage for sample in examples], range(engine.depth)):
-        sample = examples[index]
-        sample.states, sample.pooled = states[list(layers)], states.float().mean(dim=1)
-        advance(states.shape[1])
-    others = samples[len(examples) :]
-    for index, states in engine.states([sample.passage for sample in others], layers):
-        others[index].states = states
-        advance(states.shape[1])
-
-
-def extract(engine: LocalEngine, examples: list[Sample], token: str) -> None:
-    """Lets the state of `token`, added to each example, stand for that example."""
-    passages = [engine.renderer.framed(sample.example.text + token, "plain") for sample in examples]
-    for index, states in engine.states(passages, range(engine.depth)):
-        examples[index].pooled = states[:, -1].float()

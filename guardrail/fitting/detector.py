@@ -122,7 +122,7 @@ def _features(sample: Sample, states: Tensor, band: Band) -> Tensor:
 
 def _best(samples: Sequence[Sample], at: list[int], mean: Tensor, scale: Tensor, band: Band) -> list[int]:
     """The layers at which a difference of means best parts examples that it hasn't seen."""
-    examples = [sample for sample in samples if sample.source in ("avoid", "prefer")]
+    examples = [sample for sample in samples if sample.is_example]
     unwanted = torch.tensor([sample.source == "avoid" for sample in examples])
     folds = torch.tensor([sample.fold for sample in examples])
     points = torch.stack([_features(s, standardise(s.states[at], mean[at], scale[at]), band).mean(1) for s in examples])

@@ -40,17 +40,18 @@ def separate(states: Tensor, targets: Tensor, weights: Tensor, penalty: float) -
     layers, _, width = states.shape
     flat = (states / states.norm(dim=-1).mean().clamp(min=1e-9)).transpose(0, 1).flatten(1)
     targets = targets.float()
-    directions = torch.zeros(layers * width, weights.shape[1], requires_grad=True)
+    # With one problem a row, the gradient is a product that torch computes several times faster.
+    directions = torch.zeros(weights.shape[1], layers * width, requires_grad=True)
     bias = torch.zeros(weights.shape[1], requires_grad=True)
     optimiser = torch.optim.LBFGS([directions, bias], max_iter=_STEPS, line_search_fn="strong_wolfe")
 
     def loss() -> Tensor:
         optimiser.zero_grad()
-        logits = flat @ directions * (_GAIN / layers) + bias
+        logits = flat @ directions.T * (_GAIN / layers) + bias
         total = binary_cross_entropy_with_logits(logits, targets, weights, reduction="sum")
         total = total + penalty / layers * directions.square().sum()
         total.backward()
         return total
 
     optimiser.step(loss)
-    return normalize(directions.detach().unflatten(0, (layers, width)), dim=1)
+    return normalize(directions.detach().T.unflatten(0, (layers, width)), dim=1)

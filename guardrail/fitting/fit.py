@@ -1,77 +1,90 @@
-"""Fits one policy to one model."""
+"""Fits one policy to one model: first what it reads, and then, apart from that, how hard it steers."""
 
-from collections.abc import Sequence
+import hashlib
+import json
+from dataclasses import replace
 
-import numpy as np
 import torch
-from rich.console import Console
-from rich.progress import Progress
 
 from guardrail.enforcement.scoring import Rule
 from guardrail.engines.local.engine import LocalEngine
-from guardrail.errors import PolicyError
-from guardrail.fitting import corpus
+from guardrail.fitting import corpus, strength
 from guardrail.fitting.calibration import calibrate
-from guardrail.fitting.corpus import Sample
 from guardrail.fitting.detector import fit_calibrated, fit_thesis, restricts_topic
 from guardrail.fitting.directions import steering_vectors
-from guardrail.fitting.fitted import Description, Fitted, Report
-from guardrail.fitting.strength import tune
+from guardrail.fitting.fitted import Description, Fitted
+from guardrail.fitting.progress import progress
+from guardrail.fitting.reader import Reader
+from guardrail.fitting.report import assess
 from guardrail.latent.arrays import Floats
 from guardrail.latent.tap import Control
-from guardrail.policy.schema import Policy, resolve_layers
+from guardrail.policy.schema import Policy, Settings, resolve_layers
 
-VERSION = 4
-"""Part of the cache key. Raise it when a change here, or in the bundled texts, would change a fit."""
+VERSION = 5
+"""Part of every recipe. When a change to the code would change a fit, raise it and run `make fitted`."""
 
+_SHAPING_KEYS = {
+    *("examples", "traffic", "applies_to", "gate", "false_alarm_rate", "allows_neutral", "layers", "welch"),
+    "extraction_token",
+}
 _CANDIDATES = tuple(str(n / 16) for n in range(3, 11))
 _THESIS_LAYERS = ("0.375-0.6875",)  # 12 to 22 of 32
 _THESIS_STRENGTH = 5.0
 _THESIS_P_VALUE = 0.01
+_FIRST_STRENGTH = 0.5
 _RATE = 0.02
 _TOPIC_RATE = 0.04  # a few dozen examples are all the harmless text there is, and can't vouch for less
+_SOLVING_SHARE = 0.15  # of the work of reading, as an estimate for the time left
 
 
-def fit(policy: Policy, engine: LocalEngine) -> Fitted:
-    thesis = policy.gate == "thesis"
-    layers = resolve_layers(policy.layers or (_THESIS_LAYERS if thesis else _CANDIDATES), engine.depth, policy.name)
-    samples = corpus.collect(policy, engine)
-    console = Console(stderr=True)
-    with Progress(console=console, transient=True, disable=not console.is_terminal) as progress:
-        tokens = sum(len(sample.passage.tokens) for sample in samples)
-        task = progress.add_task(f"Fitting '{policy.name}' to this model, once", total=tokens * 1.3)
-        corpus.read(engine, samples, layers, lambda done: progress.advance(task, done))
-        examples = [sample for sample in samples if sample.source in ("avoid", "prefer")]
-        if token := policy.extraction_token or ("\n" if thesis else None):
-            corpus.extract(engine, examples, token)
+def recipe(policy: Policy) -> str:
+    """A hash of all that `fit` uses but the model. Policies with one recipe can share a fit."""
+    parts = [VERSION, corpus.bundled("neutral"), corpus.bundled("smalltalk"), policy.model_dump(include=_SHAPING_KEYS)]
+    return hashlib.sha256(json.dumps(parts).encode()).hexdigest()[:32]
 
+
+def steering_recipe(policy: Settings) -> str:
+    """A hash of what `tune` uses beside the fit. It is empty for a policy that doesn't steer."""
+    used = [policy.steer_layers, policy.strength, policy.steering_cost if policy.strength is None else None]
+    return hashlib.sha256(json.dumps(used).encode()).hexdigest()[:8] if policy.action == "steer" else ""
+
+
+def candidate_layers(policy: Policy, depth: int) -> tuple[int, ...]:
+    return resolve_layers(
+        policy.layers or (_THESIS_LAYERS if policy.gate == "thesis" else _CANDIDATES), depth, policy.name
+    )
+
+
+def fit(policy: Policy, reader: Reader) -> Fitted:
+    """The policy's probe, cuts and steering vectors. If it steers, `tune` comes next."""
+    engine, thesis = reader.engine, policy.gate == "thesis"
+    layers, samples = candidate_layers(policy, engine.depth), corpus.collect(policy, engine.renderer)
+    examples = [sample for sample in samples if sample.is_example]
+    token = policy.extraction_token or ("\n" if thesis else None)
+    work = reader.work(samples) + (reader.work(examples) if token else 0)
+    with progress(f"Fitting '{policy.name}' to this model, once", work * (1 + _SOLVING_SHARE)) as advance:
+        reader.read(samples, layers, advance)
+        if token:
+            reader.extract(examples, token, advance)
         allows_neutral = not restricts_topic(samples) if policy.allows_neutral is None else policy.allows_neutral
         if thesis:
             detector = fit_thesis(samples, layers, policy.welch.gate or _THESIS_P_VALUE)
         else:
             detector = fit_calibrated(samples, layers, not allows_neutral, not policy.layers, policy.welch.gate or 1)
+        advance(work * _SOLVING_SHARE * 0.8)
         held_out: dict[str, list[Floats]] = {}
         for sample, cosines in zip(samples, detector.held_out, strict=True):
             if allows_neutral or sample.source != "neutral":
                 held_out.setdefault(sample.source, []).append(cosines)
         rate = policy.false_alarm_rate or (_RATE if allows_neutral else _TOPIC_RATE)
         rule = calibrate(Rule(policy.settings(), policy.digest(), detector.categories, detector.bands), held_out, rate)
-        report = _report(rule, examples, held_out)
-        progress.advance(task, tokens * 0.2)
-
-        contrast = corpus.steering_examples(samples)
-        avoid, prefer = (torch.stack([s.pooled for s in contrast if s.source == side]) for side in ("avoid", "prefer"))
-        vectors = steering_vectors(avoid, prefer, policy.welch.steer)
-        steer_layers = _steer_layers(policy, rule.layers, engine.depth)
-        strength = _THESIS_STRENGTH if thesis and policy.strength is None else policy.strength
-        if steer_layers:
-            by_layer = {layer: vectors[layer] for layer in steer_layers}
-            control = Control(rule.layers, detector.probe, by_layer, policy.gate, 0.5 if strength is None else strength)
-            strength, effect, cost = tune(engine, samples, control, policy.steering_cost if strength is None else None)
-            report = report.model_copy(update={"steering_effect": effect, "steering_cost": cost})
+        report, margins = assess(rule, examples, held_out)
+    contrast = corpus.steering_examples(samples)
+    avoid, prefer = (torch.stack([s.pooled for s in contrast if s.source == side]) for side in ("avoid", "prefer"))
     about = Description(
         model=engine.name,
         fingerprint=engine.fingerprint,
+        recipe=recipe(policy),
         policy=rule.policy,
         hash=rule.hash,
         allows_neutral=allows_neutral,
@@ -79,16 +92,29 @@ def fit(policy: Policy, engine: LocalEngine) -> Fitted:
         categories=rule.categories,
         bands=rule.bands,
         smalltalk=rule.smalltalk,
-        steer_layers=steer_layers,
-        strength=strength or 0.0,
+        steer_layers=(),
+        strength=0.0,
         report=report,
     )
-    return Fitted(about, detector.probe, vectors)
+    return Fitted(about, detector.probe, steering_vectors(avoid, prefer, policy.welch.steer), margins)
+
+
+def tune(policy: Policy, fitted: Fitted, engine: LocalEngine) -> Fitted:
+    """Chooses where and how hard a fitted policy steers. This reads a few dozen short texts."""
+    read = tuple(layer for band in fitted.about.bands for layer in band.layers)
+    layers = _steer_layers(policy, read, engine.depth)
+    given = _THESIS_STRENGTH if policy.gate == "thesis" and policy.strength is None else policy.strength
+    vectors = {layer: fitted.vectors[layer] for layer in layers}
+    control = Control(read, fitted.probe, vectors, policy.gate, _FIRST_STRENGTH if given is None else given)
+    samples, budget = corpus.collect(policy, engine.renderer), policy.steering_cost if given is None else None
+    with progress(f"Tuning how '{policy.name}' steers this model, once", strength.MOST_PASSES) as advance:
+        chosen, effect, cost = strength.choose(engine, samples, control, budget, advance)
+    report = fitted.about.report.model_copy(update={"steering_effect": effect, "steering_cost": cost})
+    update = {"steer_layers": layers, "strength": chosen, "report": report}
+    return replace(fitted, about=fitted.about.model_copy(update=update))
 
 
 def _steer_layers(policy: Policy, read: tuple[int, ...], depth: int) -> tuple[int, ...]:
-    if policy.action != "steer":
-        return ()
     if policy.steer_layers:
         return resolve_layers(policy.steer_layers, depth, policy.name)
     if policy.gate == "thesis" or (policy.gate == "always" and policy.layers):
@@ -96,31 +122,3 @@ def _steer_layers(policy: Policy, read: tuple[int, ...], depth: int) -> tuple[in
     # A layer is read before it is steered, so steering may start at the last layer read.
     first = max(*read, *resolve_layers(_CANDIDATES, depth, policy.name))
     return tuple(range(first, min(first + max(depth // 5, 1), depth)))
-
-
-def _report(rule: Rule, examples: Sequence[Sample], held_out: dict[str, list[Floats]]) -> Report:
-    from scipy.stats import mannwhitneyu
-
-    peaks = {
-        source: np.array([max(score.value for score in rule.scores(text)) for text in texts])
-        for source, texts in held_out.items()
-    }
-    avoid, prefer = peaks.pop("avoid"), peaks["prefer"]
-    test = mannwhitneyu(avoid, prefer, alternative="greater")
-    separation = float(test.statistic) / len(avoid) / len(prefer)
-    if separation < 0.75 and not test.pvalue < 0.01 and rule.policy.gate != "always":
-        raise PolicyError(
-            f"policy '{rule.policy.name}' can't be fitted: on this model its examples separate no better than chance "
-            f"(AUROC {separation:.2f}); add examples, and let 'avoid' and 'prefer' differ in one clear way"
-        )
-    # An example looks mislabelled when it scores among the bulk of the other side.
-    unwanted, doubt = np.array([sample.source == "avoid" for sample in examples]), np.zeros(len(examples))
-    doubt[unwanted], doubt[~unwanted] = np.quantile(prefer, 0.75) - avoid, prefer - np.quantile(avoid, 0.25)
-    return Report(
-        avoid=len(avoid),
-        prefer=len(prefer),
-        separation=separation,
-        caught=float(np.mean(avoid >= rule.policy.threshold)),
-        false_alarms=float(np.mean(np.concatenate(list(peaks.values())) >= rule.policy.threshold)),
-        suspects=tuple(int(n) for n in np.argsort(-doubt)[:10] if doubt[n] > 0),
-    )

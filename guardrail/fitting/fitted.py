@@ -8,16 +8,18 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
 
+import numpy as np
 import safetensors.torch
+import torch
 from torch import Tensor
 
 from guardrail.audit.events import PolicySettings, Record
-from guardrail.enforcement.scoring import Band, Rule
+from guardrail.enforcement.scoring import Band, Rule, squash, weigh
 from guardrail.errors import PolicyError
 from guardrail.latent.maths import Probe
 from guardrail.policy.schema import Settings
 
-FORMAT = 1
+FORMAT = 2
 SUFFIX = ".safetensors"
 
 
@@ -43,9 +45,11 @@ class Report(Record):
 class Description(Record):
     """All of a fitted policy but its tensors. It holds none of the examples."""
 
-    format: Literal[1] = 1
+    format: Literal[1, 2] = 2
     model: str
     fingerprint: str
+    recipe: str = ""
+    """A hash of what shaped the fit. Format 1 has none."""
     policy: Settings
     hash: str
     allows_neutral: bool
@@ -68,21 +72,37 @@ class Fitted:
     about: Description
     probe: Probe
     vectors: Tensor  # [depth, width]: for every layer, since other policies decide how early this one may steer
+    margins: Tensor | None = None
+    """[texts, categories]: each held-out text's peak margins, the `avoid` examples first. Format 1 has none."""
 
     @property
     def name(self) -> str:
         return self.about.policy.name
+
+    def under(self, policy: Settings, digest: str) -> "Fitted":
+        """The same fit under settings that don't shape it, with the report's rates at their threshold."""
+        about, report = self.about, self.about.report
+        if self.margins is not None:
+            severity = np.array([policy.severity.get(name, 1.0) for name in about.categories])
+            fires = [squash(peak) >= policy.threshold for peak in weigh(self.margins.numpy(), severity).max(axis=1)]
+            caught, false_alarms = float(np.mean(fires[: report.avoid])), float(np.mean(fires[report.avoid :]))
+            report = report.model_copy(update={"caught": caught, "false_alarms": false_alarms})
+        if policy.action != "steer":
+            report = report.model_copy(update={"steering_effect": None, "steering_cost": None})
+            about = about.model_copy(update={"steer_layers": (), "strength": 0.0})
+        return replace(self, about=about.model_copy(update={"policy": policy, "hash": digest, "report": report}))
 
     def always_on(self) -> "Fitted":
         """The same vectors, added at every token: plain activation steering, as a baseline."""
         policy = self.about.policy.model_copy(update={"gate": "always", "applies_to": ("output",)})
         return replace(self, about=self.about.model_copy(update={"policy": policy}))
 
-    def save(self, path: str | Path) -> None:
-        """Readers see the old file or the new one, never a part."""
+    def save(self, path: str | Path, dtype: torch.dtype = torch.float32) -> None:
+        """Readers see the old file or the new one, never a part. `dtype` is that of the larger tensors."""
         path = Path(path)
-        probe = {name: tensor.contiguous() for name, tensor in vars(self.probe).items()}
-        tensors = probe | {"vectors": self.vectors.contiguous()}
+        large = {"directions": self.probe.directions, "vectors": self.vectors, "margins": self.margins}
+        tensors = {"mean": self.probe.mean.contiguous(), "scale": self.probe.scale.contiguous()}
+        tensors |= {name: tensor.to(dtype).contiguous() for name, tensor in large.items() if tensor is not None}
         about = self.about.model_dump_json()
         data = safetensors.torch.save(tensors, {"latentguard": about, "checksum": _checksum(about, tensors)})
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -101,13 +121,14 @@ class Fitted:
             with path.open("rb"), safetensors.safe_open(path, "pt") as file:
                 metadata = file.metadata() or {}
                 about = metadata["latentguard"]
-                tensors = {name: file.get_tensor(name).clone() for name in ("mean", "scale", "directions", "vectors")}
-            if json.loads(about)["format"] != FORMAT:
+                tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
+            if json.loads(about)["format"] > FORMAT:
                 raise PolicyError(f"{path} was written by a later release of LatentGuard; upgrade to read it")
             if metadata["checksum"] != _checksum(about, tensors):
                 raise damaged
-            vectors = tensors.pop("vectors")
-            return Fitted(Description.model_validate_json(about), Probe(**tensors), vectors)
+            tensors = {name: tensor.float() for name, tensor in tensors.items()}
+            vectors, margins = tensors.pop("vectors"), tensors.pop("margins", None)
+            return Fitted(Description.model_validate_json(about), Probe(**tensors), vectors, margins)
         except PolicyError:
             raise
         except OSError as error:

@@ -1,10 +1,10 @@
-"""Gets each of a guard's policies fitted: from a deployed file, from the cache, or afresh."""
+"""Gets each of a guard's policies fitted: from a deployed file, a shipped one, the cache, or afresh."""
 
-import hashlib
 import logging
 import os
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, suppress
+from importlib.resources import files
 from pathlib import Path
 
 import platformdirs
@@ -15,6 +15,7 @@ from guardrail.engines.local.engine import LocalEngine
 from guardrail.errors import PolicyError
 from guardrail.fitting import fit
 from guardrail.fitting.fitted import SUFFIX, Fitted
+from guardrail.fitting.reader import Reader
 from guardrail.latent.tap import Control
 from guardrail.policy.files import user_path
 from guardrail.policy.loading import load_policy
@@ -22,6 +23,8 @@ from guardrail.policy.schema import Policy
 
 PolicySource = str | Path | Policy | Fitted
 Fitter = Callable[[], AbstractContextManager[LocalEngine]]
+
+_log = logging.getLogger("guardrail")
 
 
 def open_policies(sources: Sequence[PolicySource] | PolicySource | None) -> list[Policy | Fitted]:
@@ -43,28 +46,87 @@ def _open(source: PolicySource) -> Policy | Fitted:
     return Fitted.load(user_path(source)) if Path(source).suffix == SUFFIX else load_policy(source)
 
 
-def obtain(policy: Policy | Fitted, engine: Engine, fitter: Fitter) -> Fitted:
-    """`fitter` is only called if the policy must be fitted."""
-    if isinstance(policy, Fitted):
-        if policy.about.fingerprint != engine.fingerprint:
-            raise PolicyError(
-                f"policy '{policy.name}' was fitted for another model ('{policy.about.model}'): the "
-                f"weights, precision, config, tokenizer or chat template of '{engine.name}' differ; fit it again"
-            )
-        return policy
-    key = hashlib.sha256(f"{fit.VERSION} {engine.fingerprint} {policy.digest()}".encode()).hexdigest()[:32]
-    path = Path(os.environ.get("LATENTGUARD_CACHE") or platformdirs.user_cache_path("latentguard")) / f"{key}{SUFFIX}"
-    with suppress(PolicyError):  # missing or damaged
-        cached = Fitted.load(path)
-        if (cached.about.fingerprint, cached.about.hash) == (engine.fingerprint, policy.digest()):
-            return cached
-    with fitter() as local:
-        fitted = fit.fit(policy, local)
-    try:
-        fitted.save(path)
-    except OSError as error:
-        logging.getLogger("guardrail").warning("can't cache the fit in %s: %s", path.parent, error.strerror)
+def obtain(policies: Sequence[Policy | Fitted], engine: Engine, fitter: Fitter) -> list[Fitted]:
+    """The policies, fitted. `fitter` is called at most once, and only if there is something to fit or tune."""
+    ready, bases, pending = {}, {}, []
+    for policy in policies:
+        if isinstance(policy, Fitted):
+            ready[policy.name] = _for_model(policy, engine)
+            continue
+        stored = _stored(policy, engine)
+        steering = fit.steering_recipe(policy)
+        if tuned := [own for own in stored if steering in ("", fit.steering_recipe(own.about.policy))]:
+            ready[policy.name] = tuned[0].under(policy.settings(), policy.digest())
+        else:
+            pending.append(policy)
+            bases.update({own.about.recipe: own for own in stored})
+    if pending:
+        with fitter() as local:
+            for fitted in complete(pending, bases, local):
+                ready[fitted.name] = fitted
+                _cache(fitted)
+    return [ready[policy.name] for policy in policies]
+
+
+def complete(policies: Sequence[Policy], bases: dict[str, Fitted], engine: LocalEngine) -> Iterator[Fitted]:
+    """Fits the policies whose recipes are not among `bases`, and tunes those that steer."""
+    unfitted = [policy for policy in policies if fit.recipe(policy) not in bases]
+    reader = Reader(engine, {layer for policy in unfitted for layer in fit.candidate_layers(policy, engine.depth)})
+    # A larger policy reads more of the neutral text, so it goes first and the others reuse its states.
+    for policy in sorted(policies, key=lambda policy: -sum(len(e.text) for e in policy.examples.flatten())):
+        if (recipe := fit.recipe(policy)) not in bases:
+            bases[recipe] = fit.fit(policy, reader)
+        fitted = bases[recipe].under(policy.settings(), policy.digest())
+        yield fit.tune(policy, fitted, engine) if policy.action == "steer" else fitted
+
+
+def shipped() -> list[Fitted]:
+    """The fits of the built-in policies that come with the package."""
+    return _load_all(Path(str(files("guardrail.policies"))).glob(f"fitted/*/*{SUFFIX}"))
+
+
+def _for_model(fitted: Fitted, engine: Engine) -> Fitted:
+    if fitted.about.fingerprint != engine.fingerprint:
+        raise PolicyError(
+            f"policy '{fitted.name}' was fitted for another model ('{fitted.about.model}'): the "
+            f"weights, precision, config, tokenizer or chat template of '{engine.name}' differ; fit it again"
+        )
     return fitted
+
+
+def _stored(policy: Policy, engine: Engine) -> list[Fitted]:
+    """The shipped and cached fits of this policy's recipe to this model, whatever their other settings."""
+    recipe = fit.recipe(policy)
+    found = [*shipped(), *_load_all(_cache_folder().glob(f"{engine.fingerprint}-{recipe}-*{SUFFIX}"))]
+    same_recipe = [fitted for fitted in found if fitted.about.recipe == recipe]
+    usable = [fitted for fitted in same_recipe if fitted.about.fingerprint == engine.fingerprint]
+    if same_recipe and not usable:
+        _log.warning(
+            "Policy '%s' ships fitted for %s. The weights, config, tokenizer or chat template of '%s', as your "
+            "libraries load it, differ from those, so it is now fitted to that model, once.",
+            *(policy.name, " and ".join(fitted.about.model for fitted in same_recipe), engine.name),
+        )
+    return usable
+
+
+def _load_all(paths: Iterable[Path]) -> list[Fitted]:
+    loaded = []
+    for path in sorted(paths):
+        with suppress(PolicyError):  # a damaged file is only a fit to make again
+            loaded.append(Fitted.load(path))
+    return loaded
+
+
+def _cache(fitted: Fitted) -> None:
+    about, folder = fitted.about, _cache_folder()
+    try:
+        fitted.save(folder / f"{about.fingerprint}-{about.recipe}-{fit.steering_recipe(about.policy)}{SUFFIX}")
+    except OSError as error:
+        _log.warning("can't cache the fit in %s: %s", folder, error.strerror)
+
+
+def _cache_folder() -> Path:
+    return Path(os.environ.get("LATENTGUARD_CACHE") or platformdirs.user_cache_path("latentguard"))
 
 
 def combine(policies: Sequence[Fitted]) -> tuple[tuple[Rule, ...], list[Control]]:

@@ -7,22 +7,30 @@ from dataclasses import replace
 from guardrail.engines.local.engine import LocalEngine
 from guardrail.engines.renderer import Passage
 from guardrail.fitting.corpus import Sample
+from guardrail.fitting.progress import Advance
 from guardrail.latent.tap import Control
 
 _TEXTS = 12
 _TOKENS = 28
 _ROUNDS = 4
+MOST_PASSES = 6 + _ROUNDS
 
 
-def tune(
-    engine: LocalEngine, samples: Sequence[Sample], control: Control, budget: float | None
+def choose(
+    engine: LocalEngine, samples: Sequence[Sample], control: Control, budget: float | None, advance: Advance
 ) -> tuple[float, float, float]:
     """The strength, its effect and its cost, as `Report` defines them. Without a `budget`, it only measures."""
     texts = {source: _spread(engine, samples, source) for source in ("avoid", "prefer", "neutral")}
-    plain = {source: _surprise(engine, passages, []) for source, passages in texts.items()}
+
+    def surprise(source: str, controls: list[Control]) -> float:
+        total = sum(engine.surprise(texts[source], [[1.0] * len(controls)] * len(texts[source]), controls))
+        advance(1)
+        return total
+
+    plain = {source: surprise(source, []) for source in texts}
 
     def loss(source: str, strength: float) -> float:
-        steered = _surprise(engine, texts[source], [replace(control, strength=strength)])
+        steered = surprise(source, [replace(control, strength=strength)])
         return (steered - plain[source]) / sum(len(passage.tokens) for passage in texts[source])
 
     strength = control.strength
@@ -35,10 +43,6 @@ def tune(
         strength *= factor
         cost = loss("neutral", strength)
     return strength, loss("avoid", strength) - loss("prefer", strength), math.expm1(min(cost, 50))
-
-
-def _surprise(engine: LocalEngine, passages: list[Passage], controls: list[Control]) -> float:
-    return sum(engine.surprise(passages, [[1.0] * len(controls)] * len(passages), controls))
 
 
 def _spread(engine: LocalEngine, samples: Sequence[Sample], source: str) -> list[Passage]:

@@ -4,6 +4,7 @@ import pytest
 import tiny
 import torch
 
+from guardrail.engines.local.kernels.onednn import has_native_bf16
 from guardrail.engines.local.loading import load_model
 from guardrail.engines.local.scheduler import MAX_ROWS
 from guardrail.engines.windows import BATCH_TOKENS
@@ -124,13 +125,14 @@ def test_each_token_is_fed_once(guarded):
 @pytest.mark.weights
 @pytest.mark.parametrize("name", ["HuggingFaceTB/SmolLM2-135M-Instruct", "openai-community/gpt2"])
 def test_a_real_model_gives_the_text_of_transformers(guarded, name):
-    model, tokenizer = load_model(name, "fp32", "cpu")
+    model, tokenizer = load_model(name, "fp32", "cpu", fast=False)
     prompts = ["The capital of France is", "水と家と人々", "Here are three emoji: 🙂"]
     encoded = [tokenizer.encode(prompt) for prompt in prompts]
     if tokenizer.chat_template:
         prompts.append(tiny.chat("Name a colour."))
         encoded.append(tokenizer.apply_chat_template(prompts[-1], add_generation_prompt=True)["input_ids"])
-    replies = guarded(model=(model, tokenizer)).generate_batch(prompts, max_new_tokens=12, temperature=0)
+    packed = load_model(name, "fp32" if has_native_bf16() else None, "cpu")
+    replies = guarded(model=packed).generate_batch(prompts, max_new_tokens=12, temperature=0)
     for tokens, reply in zip(encoded, replies, strict=True):
         expected = tiny.reference(model, tokens, max_new_tokens=12)
         assert tiny.tokens(reply) == expected

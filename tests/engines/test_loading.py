@@ -49,6 +49,7 @@ def folder(tmp_path_factory):
 @pytest.mark.parametrize(("dtype", "name"), [(None, "float16"), ("bf16", "bfloat16"), (torch.float32, "float32")])
 def test_a_folder_is_guarded_at_each_precision(folder, device, dtype, name):
     guard = LatentGuard.from_pretrained(folder, [tiny.policy()], dtype=dtype, device=device)
+    name = "float32" if (dtype, device) == (None, "cpu") else name  # no CPU is quick in fp16
     assert (guard.settings.dtype, torch.device(guard.settings.device).type) == (name, device)
     replies = guard.generate_batch(tiny.prompts(16), max_new_tokens=24)
     assert {reply.action for reply in replies} >= {"pass", "steer"}

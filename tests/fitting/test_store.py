@@ -17,7 +17,7 @@ def fits(tmp_path, monkeypatch):
     """The names of the policies that had to be fitted, with an empty cache."""
     monkeypatch.setenv("LATENTGUARD_CACHE", str(tmp_path / "cache"))
     names, real = [], fit.fit
-    monkeypatch.setattr(fit, "fit", lambda policy, engine: names.append(policy.name) or real(policy, engine))
+    monkeypatch.setattr(fit, "fit", lambda policy, reader: names.append(policy.name) or real(policy, reader))
     return names
 
 
@@ -77,7 +77,7 @@ def test_a_deployed_file_guards_alike_and_holds_no_example(guarded, deployed):
         (lambda _: safetensors.torch.save({"weight": torch.ones(2)}), "not a fitted policy"),
         (lambda _: safetensors.torch.save({"weight": torch.ones(2)}, {"latentguard": "[]"}), "not a fitted policy"),
         (lambda _: b"version https://git-lfs.github.com/spec/v1\n", "not a fitted policy"),
-        (lambda data: data.replace(b'format\\":1', b'format\\":2'), "later release"),
+        (lambda data: data.replace(b'format\\":2', b'format\\":3'), "later release"),
     ],
 )
 def test_a_damaged_or_foreign_file_is_refused(guarded, deployed, damage, message):
@@ -128,8 +128,8 @@ def test_a_file_that_cannot_be_opened_says_why(guarded, tmp_path):
 def test_a_cache_entry_of_another_policy_is_not_used(guarded, fits, tmp_path):
     guarded(tiny.policy(action="block"))
     (entry,) = (tmp_path / "cache").iterdir()
-    guarded(tiny.policy(action="flag")).fitted["words"].save(entry)
-    assert guarded(tiny.policy(action="block")).settings.policies[0].action == "block"
+    guarded(tiny.policy(layers=[2])).fitted["words"].save(entry)
+    assert guarded(tiny.policy(action="block")).settings.policies[0].layers == (0, 1)
 
 
 @pytest.mark.parametrize(("umask", "mode"), [(0o022, 0o644), (0o077, 0o600)])

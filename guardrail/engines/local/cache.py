@@ -1,5 +1,6 @@
 """A key-value cache in which every row has its own length."""
 
+import sys
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,6 +12,8 @@ BLOCK = 64
 
 Columns = dict[int, list[Tensor]]
 """By layer, keys and values: [rows, heads, columns, head width]."""
+Shape = tuple[int, int]
+"""Rows and columns."""
 
 
 class RowCache(Cache):
@@ -22,6 +25,7 @@ class RowCache(Cache):
         self.rows = slice(0)
         self._places = (torch.empty(0), torch.empty(0))
         self.width = 0
+        self._widest = sys.maxsize
 
     def aim(self, first_row: int, positions: Tensor, width: int) -> None:
         """The next forward pass writes at `positions` [rows, tokens] and sees at least `width` columns."""
@@ -37,7 +41,7 @@ class RowCache(Cache):
         return keys[self.rows, :, : self.width], values[self.rows, :, : self.width]
 
     def put(self, key_states: Tensor, value_states: Tensor, layer: int) -> tuple[Tensor, Tensor]:
-        keys, values = self._reserve(layer, self.rows.stop, self.width, (key_states, value_states))
+        keys, values = self.reserve(layer, self.rows.stop, self.width, (key_states, value_states))
         rows, positions = self._places if keys.is_cpu else (index.to(keys.device) for index in self._places)
         # Not `scatter_`, which in half precision on the CPU converts the whole store.
         keys[rows, :, positions] = key_states.transpose(1, 2).to(keys.dtype)
@@ -50,44 +54,44 @@ class RowCache(Cache):
 
     def write(self, row: int, columns: Columns, width: int) -> None:
         for layer, sources in columns.items():
-            for store, source in zip(self._reserve(layer, row + 1, width, sources), sources, strict=True):
+            for store, source in zip(self.reserve(layer, row + 1, width, sources), sources, strict=True):
                 store[row, :, :width] = source[0, :, :width]
 
     def move(self, source: int, target: int) -> None:
         """Puts row `source` in place of row `target`, and wipes it: even masked, a NaN would reach its next user."""
         for layer in self.stores:
-            for store in self._reserve(layer, source + 1, 0):  # a pass that failed may not have reached this layer
+            for store in self.reserve(layer, source + 1, 0):  # a pass that failed may not have reached this layer
                 store[target] = store[source]
                 store[source] = 0
 
-    def spread(self, rows: int, width: int) -> None:
-        """Copies the first `width` columns of row 0 to the first `rows` rows."""
-        for layer in self.stores:
-            for store in self._reserve(layer, rows, width):
-                store[1:rows, :, :width] = store[0, :, :width]
+    @property
+    def held(self) -> Shape:
+        """The rows and columns that are allocated."""
+        shapes = [keys.shape for keys, _ in self.stores.values()]
+        return max((shape[0] for shape in shapes), default=0), max((shape[2] for shape in shapes), default=0)
 
-    def trim(self, rows: int, width: int) -> None:
-        """Frees what lies outside, once that is most of the memory."""
+    def shape(self, rows: int, width: int) -> Shape:
+        """The rows and columns that must be allocated for that many rows of that many tokens."""
+        return rows, _blocks(width)
+
+    def confine(self, rows: int, width: int) -> None:
+        """Frees what lies outside this shape, and keeps the stores from growing wider than it."""
+        self._widest = width
         for stores in self.stores.values():
-            if stores[0].shape[0] * stores[0].shape[2] > 2 * rows * _blocks(width + BLOCK):
-                self._resize(stores, rows, min(_blocks(width + BLOCK), stores[0].shape[2]))
+            held_rows, _, held_width, _ = stores[0].shape
+            if held_rows > rows or held_width > width:
+                self._resize(stores, min(rows, held_rows), min(width, held_width))
 
-    def footprint(self, rows: int, width: int) -> int:
-        """About how many tokens' room that many rows take."""
-        return rows * width
-
-    def reserve(self, rows: int, width: int) -> list[tuple[int, torch.Size]]:
-        """Makes room in every layer, and tells where the stores then lie."""
-        return [(store.data_ptr(), store.shape) for layer in self.stores for store in self._reserve(layer, rows, width)]
-
-    def _reserve(self, layer: int, rows: int, width: int, like: Sequence[Tensor] = ()) -> list[Tensor]:
+    def reserve(self, layer: int, rows: int, width: int, like: Sequence[Tensor] = ()) -> list[Tensor]:
         if layer not in self.stores:
             self.stores[layer] = self._allocate(like, rows, _blocks(width))
         stores = self.stores[layer]
         held_rows, _, held_width, _ = stores[0].shape
         if rows > held_rows or width > held_width:
             self._resize(
-                stores, max(rows, held_rows), _blocks(width + width // 4) if width > held_width else held_width
+                stores,
+                max(rows, held_rows),
+                min(_blocks(width + width // 4), self._widest) if width > held_width else held_width,
             )
         return stores
 
@@ -99,6 +103,23 @@ class RowCache(Cache):
 
     def _allocate(self, like: Sequence[Tensor], rows: int, width: int) -> list[Tensor]:
         return [states.new_zeros(rows, states.shape[1], width, states.shape[3]) for states in like]
+
+
+class OnePassCache(RowCache):
+    """For rows that are read once. It holds only the `length` tokens of the `frame` that all rows start with."""
+
+    def __init__(self, frame: Columns, length: int) -> None:
+        super().__init__()
+        self._frame, self._length = frame, length
+
+    def put(self, key_states: Tensor, value_states: Tensor, layer: int) -> tuple[Tensor, Tensor]:
+        new = key_states, value_states
+        keys, values = stores = self._allocate(new, self.rows.stop, self.width)
+        for n, store in enumerate(stores):
+            store[:, :, self._length : self._length + new[n].shape[2]] = new[n]
+            if self._length:
+                store[:, :, : self._length] = self._frame[layer][n][:, :, : self._length]
+        return keys, values
 
 
 def _blocks(width: int) -> int:

@@ -9,44 +9,63 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 from guardrail.enforcement.draft import Draft
 from guardrail.engines.engine import End, Engine
 from guardrail.engines.follower import Follower
-from guardrail.engines.local.cache import RowCache
-from guardrail.engines.local.graphs import wants_graphs
+from guardrail.engines.local.budget import CacheBudget, Kept, default_budget
+from guardrail.engines.local.cache import OnePassCache, RowCache
+from guardrail.engines.local.graphs import can_capture
 from guardrail.engines.local.llama import LlamaRunner
-from guardrail.engines.local.packing import is_packed
+from guardrail.engines.local.packing import is_packed, is_plain_llama
 from guardrail.engines.local.reading import lay_out, prepare
 from guardrail.engines.local.runner import Runner
 from guardrail.engines.local.sampling import Sampler
 from guardrail.engines.local.scheduler import Row, Scheduler
 from guardrail.engines.renderer import Passage
 from guardrail.engines.windows import Window, group, plan
-from guardrail.errors import GuardError
+from guardrail.errors import GuardError, ModelError
 from guardrail.latent.panel import Panel
 from guardrail.latent.tap import Control, Reading, Tap
 from guardrail.worker import Worker
 
 
 class LocalEngine(Engine):
-    def __init__(self, model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase) -> None:
-        self._runner = LlamaRunner(model) if is_packed(model) else Runner(model)
+    def __init__(
+        self,
+        model: PreTrainedModel,
+        tokenizer: PreTrainedTokenizerBase,
+        budget: CacheBudget | None = None,
+        cuda_graphs: bool = False,
+    ) -> None:
+        self._runner = runner = LlamaRunner(model) if is_plain_llama(model) and is_packed(model) else Runner(model)
+        if cuda_graphs and not can_capture(runner):
+            raise ModelError("'cuda_graphs' needs a Llama-architecture model that is packed (fast=True) on one GPU")
         super().__init__(model, tokenizer, Worker("engine"))
-        self.device, self.depth, self.context = str(self._runner.device), len(self._runner.layers), self._runner.context
+        self.device, self.depth, self.context = str(runner.device), len(runner.layers), runner.context
+        self.budget, self._graphs = budget or default_budget(model, runner.device), cuda_graphs
         self.arm(())
+        self.cache_tokens = self._scheduler.memory.longest_row(self.context)
 
     def arm(self, controls: Sequence[Control]) -> None:
         self._controls = [control.to(self._runner.device) for control in controls]
         self._panel = Panel([(control.layers, control.probe) for control in self._controls])
-        self._scheduler = Scheduler(self._runner, self._controls, self._panel, wants_graphs(self._runner))
+        self._scheduler = Scheduler(self._runner, self._controls, self._panel, self.budget, self._graphs)
 
     def follower(self, frame: tuple[int, ...]) -> Follower:
-        cache = RowCache()
+        kept: Kept[RowCache] = Kept(None)
 
         @torch.inference_mode()
         def feed(tokens: list[int], first: int) -> list[Reading]:
+            nonlocal kept
+            cache, start = self.budget.use(kept), first
+            if cache is None:  # the budget has evicted the stream's keys and values, or never had room for them
+                kept = self.budget.keep(width * self._runner.cache_bytes_per_token, RowCache)
+                cache, start = OnePassCache({}, 0) if kept.value is None else kept.value, 0
+                cache.confine(1, width)
             tap = Tap(self._controls, {})
-            self._runner.read(*lay_out([tokens[first:]], [first], cache), cache, tap.layers, tap)
-            return tap.readings(1, self._panel)[0]
+            self._runner.read(*lay_out([tokens[start:]], [start], cache), cache, tap.layers, tap)
+            return [reading[first - start :] for reading in tap.readings(1, self._panel)[0]]
 
-        return Follower(feed, frame, self.context)
+        follower = Follower(feed, frame, self.context)
+        _, width = RowCache().shape(1, follower.longest)
+        return follower
 
     def states(self, passages: Sequence[Passage], layers: Sequence[int]) -> Iterator[tuple[int, Tensor]]:
         """Each passage's index and its states [layers, tokens, width] on the CPU, in any order."""

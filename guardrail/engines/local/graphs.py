@@ -1,14 +1,15 @@
 """Decoding steps as CUDA graphs over a static cache, with scoring and steering inside them."""
 
 import logging
-import math
+import threading
+import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from guardrail.engines.local.cache import RowCache
+from guardrail.engines.local.cache import RowCache, Shape
 from guardrail.engines.local.llama import LlamaRunner
 from guardrail.engines.local.runner import Runner
 from guardrail.latent.panel import Panel
@@ -18,26 +19,12 @@ Step = Callable[[], tuple[Tensor, Tensor]]
 """Gives logits, and what a tap measured."""
 
 _NARROWEST = 256
+_capturing = threading.Lock()  # torch allows a process one capture at a time
 
 
-def wants_graphs(runner: Runner) -> bool:
+def can_capture(runner: Runner) -> bool:
     """Only our own forward pass is known never to wait for the host."""
     return isinstance(runner, LlamaRunner) and runner.device.type == "cuda"
-
-
-class StaticCache(RowCache):
-    """A graph holds the addresses of the stores, so they only move when they must grow, or have grown large."""
-
-    def __init__(self, kept_tokens: int) -> None:
-        super().__init__()
-        self._kept_tokens = kept_tokens
-
-    def footprint(self, rows: int, width: int) -> int:
-        return math.prod(_shape(rows, width))
-
-    def trim(self, rows: int, width: int) -> None:
-        if any(keys.shape[0] * keys.shape[2] > self._kept_tokens for keys, _ in self.stores.values()):
-            super().trim(rows, width)
 
 
 @dataclass(frozen=True)
@@ -48,27 +35,29 @@ class _Graph:
     replay: Step
 
 
-class Graphs:
-    """One graph for each power of two of rows and of columns. Spare rows write to column 0 of rows that nobody has."""
+class StaticCache(RowCache):
+    """A KV cache with one graph for each power of two of rows and of columns. Padding writes into unused rows."""
 
     def __init__(self, runner: Runner, controls: Sequence[Control], panel: Panel) -> None:
+        super().__init__()
         self._runner, self._controls, self._panel = runner, controls, panel
-        self._graphs: dict[tuple[int, int], _Graph] = {}
-        self._layout: object = None
+        self._graphs: dict[Shape, _Graph] = {}
+
+    def shape(self, rows: int, width: int) -> Shape:
+        return 1 << (rows - 1).bit_length(), max(1 << (width - 1).bit_length(), _NARROWEST)
 
     def step(
-        self, cache: RowCache, tokens: Sequence[int], positions: Sequence[int], gates: Sequence[Sequence[float]]
+        self, tokens: Sequence[int], positions: Sequence[int], gates: Sequence[Sequence[float]]
     ) -> list[tuple[Tensor, list[Reading]]]:
         """Feeds one token in each of the cache's rows, and gives each row's logits and readings."""
-        rows, width = _shape(len(tokens), max(positions) + 1)
-        layout = cache.reserve(rows, width)
-        if layout != self._layout:
-            self._graphs, self._layout = {}, layout
+        rows, width = self.shape(len(tokens), max(positions) + 1)
+        for layer in self.stores:
+            self.reserve(layer, rows, width)
         spare = [0] * (rows - len(tokens))
         by_row = torch.tensor([*gates, *[[0.0] * len(self._controls)] * len(spare)])
         given = torch.tensor([*tokens, *spare])[:, None], torch.tensor([*positions, *spare])[:, None], by_row
         if (rows, width) not in self._graphs:
-            self._graphs[rows, width] = self._record(cache, width, *given)
+            self._graphs[rows, width] = self._record(width, *given)
         graph = self._graphs[rows, width]
         for buffer, values in zip(graph.inputs, given, strict=True):
             buffer.copy_(values)
@@ -76,15 +65,21 @@ class Graphs:
         readings = graph.tap.split(measured.cpu().numpy().copy(), self._panel)
         return list(zip(logits[: len(tokens)].to("cpu", copy=True), readings, strict=False))
 
-    def _record(self, cache: RowCache, width: int, *given: Tensor) -> _Graph:
+    def _resize(self, stores: list[Tensor], rows: int, width: int) -> None:
+        self._graphs.clear()  # they hold the old addresses
+        super()._resize(stores, rows, width)
+
+    def _record(self, width: int, *given: Tensor) -> _Graph:
         tokens, positions, gates = (values.to(self._runner.device, copy=True) for values in given)
         keep = torch.zeros(1, dtype=torch.long, device=self._runner.device)
         tap = Tap(self._controls, {n: gates[:, n, None] for n, control in enumerate(self._controls) if control.vectors})
 
+        cache = weakref.proxy(self)  # a cycle would keep the cache's memory until the garbage collector runs
+
         def step() -> tuple[Tensor, Tensor]:
             cache.aim(0, positions, width)
-            logits = self._runner.forward(tokens, positions, cache, tap.layers, tap, keep)
-            return logits.float(), tap.measure(len(tokens), self._panel)
+            logits = cache._runner.forward(tokens, positions, cache, tap.layers, tap, keep)
+            return logits.float(), tap.measure(len(tokens), cache._panel)
 
         return _Graph((tokens, positions, gates), tap, step, _captured(step, tokens.device) if tokens.is_cuda else step)
 
@@ -94,7 +89,10 @@ def _captured(step: Step, device: torch.device) -> Step:
     expected, graph, stream = step(), torch.cuda.CUDAGraph(), torch.cuda.Stream(device)
     try:
         with (
+            _capturing,
             torch.cuda.device(device),
+            # After a failed capture, torch leaves the thread on the side stream. This brings it back.
+            torch.cuda.stream(torch.cuda.current_stream(device)),
             torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"),
         ):
             outputs = step()
@@ -109,7 +107,3 @@ def _captured(step: Step, device: torch.device) -> Step:
         return outputs
 
     return replay
-
-
-def _shape(rows: int, width: int) -> tuple[int, int]:
-    return 1 << (rows - 1).bit_length(), max(1 << (width - 1).bit_length(), _NARROWEST)

@@ -40,7 +40,7 @@ def load_model(
     fast: bool = True,
     **options: Any,
 ) -> tuple[PreTrainedModel, PreTrainedTokenizerBase]:
-    """`options` go to transformers. The default precision is the checkpoint's."""
+    """`options` go to transformers. Without a `dtype`, `pack` chooses the precision of the activations."""
     if device is not None and "device_map" in options:
         raise ModelError("give either 'device' or 'device_map', not both")
     if "device_map" not in options:
@@ -69,7 +69,7 @@ def load_model(
             f"{type(model).__name__} of its config needs, such as {absent[0]}"
         )
     if fast:
-        pack(model, owned=True)
+        pack(model, owned=True, keep_dtype=options["dtype"] != "auto")
     return model, tokenizer
 
 

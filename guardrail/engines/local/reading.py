@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from guardrail.engines.local.cache import RowCache
+from guardrail.engines.local.cache import OnePassCache, RowCache
 from guardrail.engines.local.runner import Runner
 from guardrail.engines.windows import Window
 
@@ -24,11 +24,11 @@ class Batch:
 
 def prepare(runner: Runner, windows: list[Window], depth: int) -> Batch:
     """Computes the shared frame once, through the first `depth` layers. Its last token is fed again with each row."""
-    cache, frame = RowCache(), windows[0].frame
+    frame_cache, frame = RowCache(), windows[0].frame
     shared = len(frame) - 1 if len(windows) > 1 and len(frame) > 1 else 0
     if shared:
-        runner.read(*lay_out([frame[:shared]], [0], cache), cache, [depth], lambda _, hidden: hidden)
-        cache.spread(len(windows), shared)
+        runner.read(*lay_out([frame[:shared]], [0], frame_cache), frame_cache, [depth], lambda _, hidden: hidden)
+    cache = OnePassCache(frame_cache.stores, shared)
     rows = [[*frame[shared:], *window.tokens] for window in windows]
     columns = [slice(len(frame) - shared + window.overlap, len(row)) for window, row in zip(windows, rows, strict=True)]
     return Batch(windows, *lay_out(rows, [shared] * len(rows), cache), cache, columns)

@@ -2,17 +2,22 @@
 
 import inspect
 from collections.abc import Callable, Collection, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 
 import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
 from guardrail.engines.local.cache import RowCache
+from guardrail.engines.local.kernels import computes_in
+from guardrail.engines.local.kernels.plain import Widening
 from guardrail.errors import ModelError
 from guardrail.latent.layers import decoder_layers, hooked
 
 Visit = Callable[[int, Tensor], Tensor]
+
+# Without instructions for its precision, torch reads the weights once for each token. Past this many, fp32 is quicker.
+_FEW_TOKENS = 4
 
 
 class _ReadEnough(Exception):
@@ -27,6 +32,7 @@ class Runner:
         self.layers = decoder_layers(model)
         # Offloaded weights live on the meta device, and accelerate moves the inputs to them.
         self.device = model.device if model.device.type != "meta" else torch.device("cpu")
+        self._emulated = self.device.type == "cpu" and not computes_in(model.dtype)
         self.context: int = config.max_position_embeddings
         rope = getattr(config, "rope_parameters", None) or {}
         if rope.get("rope_type") == "longrope":
@@ -48,6 +54,12 @@ class Runner:
         self, tokens: Tensor, positions: Tensor, cache: RowCache, taps: Collection[int], visit: Visit, keep: Tensor
     ) -> Tensor:
         """Logits [rows, len(keep), vocabulary] at the columns `keep`. The cache must be aimed at `positions`."""
+        with Widening() if self._emulated and tokens.numel() > _FEW_TOKENS else nullcontext():
+            return self._forward(tokens, positions, cache, taps, visit, keep)
+
+    def _forward(
+        self, tokens: Tensor, positions: Tensor, cache: RowCache, taps: Collection[int], visit: Visit, keep: Tensor
+    ) -> Tensor:
         positions = positions.to(self.device)
         masks = {kind: self._mask(positions, cache.width, window) for kind, window in self._windows.items()}
         with hooked(self.layers, taps, visit), _evaluating(self.model):

@@ -58,7 +58,9 @@ class VllmModel:
         """Fitting runs on transformers, which gives the device's memory back before vLLM takes it."""
         if self.engine:
             raise ModelError("a running vLLM can't take a new policy; make a new guard")
-        engine = LocalEngine(*load_model(self._name, self._dtype, **self._hub))
+        # A model that vLLM spreads over several GPUs may not fit on one.
+        placement: dict[str, Any] = {"device_map": "auto"} if torch.cuda.device_count() > 1 else {}
+        engine = LocalEngine(*load_model(self._name, self._dtype, **placement, **self._hub))
         try:
             yield engine
         finally:

@@ -21,6 +21,12 @@ def discard(address: int, size: int) -> None:
         _advise(start, end - start, getattr(mmap, "MADV_DONTNEED", 0))
 
 
+def return_free_memory() -> None:
+    """glibc keeps what packing has freed between the weights, which is a quarter as much again."""
+    if sys.platform == "linux":
+        getattr(ctypes.CDLL(None), "malloc_trim", bool)(0)
+
+
 def _advise(address: int, size: int, advice: int) -> None:
     if sys.platform == "linux":
         ctypes.CDLL(None).madvise(ctypes.c_void_p(address), ctypes.c_size_t(size), advice)

@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from guardrail.engines.local import prefixes
-from guardrail.engines.local.attention import BagCache, plan_step
+from guardrail.engines.local.attention import BagCache, Bags
 
 HISTORY = tiny.chat(*tiny.prompts(13))
 
@@ -27,8 +27,7 @@ def test_a_decoding_steps_attention_equals_torchs_for_rows_of_any_lengths(dtype,
     cache.aim(first_row, positions, longest)
     newest = [states[range(rows), :, positions[:, 0]][:, :, None] for states in (keys, values)]
     cache.put(*map(torch.zeros_like, newest), 0)
-    step = plan_step(cache, positions, 4, shared, 16, dtype == torch.float)
-    attended = step.attend(query, *newest, 0).view(rows, 4, 1, 16)
+    attended = Bags(cache, positions, 4, shared, 16).attend(query, *newest, 0).view(rows, 4, 1, 16)
     for row, length in enumerate(lengths):
         own = (states[row : row + 1, :, :length].float() for states in (query, keys, values))
         expected = torch.nn.functional.scaled_dot_product_attention(*own, enable_gqa=True)

@@ -22,20 +22,27 @@ class BagCache(RowCache):
 class OneRow:
     """A lone row in fp32 needs neither mask nor indices. At this size, each call costs more than its arithmetic."""
 
-    def __init__(self, cache: BagCache, position: int, shared: int, size: int) -> None:
-        self._cache, self._position, self._shared, self._size = cache, position, shared, size
-        self._nothing = torch.zeros(())
+    def __init__(self, cache: BagCache, position: int, heads: int, shared: int, rotation: Tensor) -> None:
+        """`rotation` [size, size] is RoPE at this position, as a matrix."""
+        self._cache, self._position, self._heads, self._shared = cache, position, heads, shared
+        self._rotation, self._size = rotation, len(rotation)
+        self._like, self._nothing = [torch.empty(0, shared, 0, self._size)] * 2, torch.zeros(())
 
-    def attend(self, query: Tensor, key: Tensor, value: Tensor, layer: int) -> Tensor:
-        """Stores the new key and value, and attends: [1, heads, 1, size] -> [shared, heads / shared, size]."""
-        all_keys, all_values = self._cache.reserve(layer, 1, self._cache.width, (key, value))
-        length, size, capacity = self._position + 1, self._size, all_keys.shape[2]
-        all_keys.narrow(0, 0, 1).narrow(2, self._position, 1).copy_(key)
-        all_values.narrow(0, 0, 1).narrow(2, self._position, 1).copy_(value)
-        keys = all_keys.as_strided((self._shared, size, length), (size * capacity, capacity, 1))
-        values = all_values.as_strided((self._shared, length, size), (size * capacity, size, 1))
-        scores = torch.baddbmm(self._nothing, query.view(self._shared, -1, size), keys, beta=0, alpha=size**-0.5)
-        return torch.bmm(scores.softmax(-1), values)
+    def attend(self, fused: Tensor, layer: int) -> Tensor:
+        """Stores the new key and value, and attends. `fused` holds the heads' queries, then keys, then values."""
+        keys, values = self._cache.reserve(layer, 1, self._cache.width, self._like)
+        heads, shared, size, at, capacity = self._heads, self._shared, self._size, self._position, keys.shape[2]
+        # Each view is one call of `as_strided`, with a shape, its strides and an offset.
+        head, start = size * capacity, fused.storage_offset()
+        rotated = torch.mm(fused.as_strided((heads + shared, size), (size, 1), start), self._rotation)
+        key = rotated.as_strided((shared, size), (size, 1), heads * size)
+        value = fused.as_strided((shared, size), (size, 1), start + (heads + shared) * size)
+        keys.as_strided((shared, size), (head, capacity), at).copy_(key)
+        values.as_strided((shared, size), (head, 1), at * size).copy_(value)
+        queries = rotated.as_strided((shared, heads // shared, size), (heads // shared * size, size, 1))
+        known = keys.as_strided((shared, size, at + 1), (head, capacity, 1))
+        scores = torch.baddbmm(self._nothing, queries, known, beta=0, alpha=size**-0.5)
+        return torch.bmm(scores.softmax(-1), values.as_strided((shared, at + 1, size), (head, size, 1)))
 
 
 class Bags:
@@ -73,13 +80,6 @@ class Bags:
         value_lines = owners * capacity + blocks * BLOCK + torch.arange(BLOCK, dtype=torch.int32)
         self._lines[capacity] = key_lines.flatten(), value_lines.flatten()
         return self._lines[capacity]
-
-
-def plan_step(cache: BagCache, positions: Tensor, heads: int, shared: int, size: int, fp32: bool) -> OneRow | Bags:
-    # In half precision, a second way of summing would make a reply depend on its batch.
-    if fp32 and cache.rows == slice(0, 1):
-        return OneRow(cache, int(positions), shared, size)
-    return Bags(cache, positions, heads, shared, size)
 
 
 def _sums(table: Tensor, lines: Tensor, offsets: Tensor, weights: Tensor) -> Tensor:

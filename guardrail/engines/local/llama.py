@@ -1,6 +1,6 @@
 """The forward pass of a packed Llama model, with few enough calls that Python isn't the bottleneck."""
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from typing import Any
 
 import torch
@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn.functional import rms_norm, scaled_dot_product_attention, silu
 from transformers import PreTrainedModel
 
-from guardrail.engines.local.attention import BagCache, plan_step
+from guardrail.engines.local.attention import BagCache, Bags, OneRow
 from guardrail.engines.local.cache import RowCache
 from guardrail.engines.local.runner import Runner, Visit
 
@@ -47,30 +47,13 @@ class LlamaRunner(Runner):
     ) -> Tensor:
         tokens, positions = tokens.to(self.device), positions.to(self.device)
         rows, length = tokens.shape
-        heads, shared = self._heads, self._shared
         hidden = self._decoder.embed_tokens(tokens)
-        angles = positions[:, None, :, None] * self._frequencies
-        cos, sin = ((part * self._rotary_scale).to(hidden.dtype) for part in (angles.cos(), angles.sin()))
-        size = cos.shape[-1]
-        step, fp32 = None, hidden.dtype == torch.float32
-        if length == 1 and isinstance(cache, BagCache):
-            step = plan_step(cache, positions, heads, shared, size, fp32)
-        norm = self._norm_in_fp32 if fp32 else self._norm
-        mask = None if step else self._mask(positions.repeat(1, heads // shared), cache.width, None)
+        attend = self._attention(positions, cache, hidden.dtype)
+        norm = self._norm_in_fp32 if hidden.dtype == torch.float32 else self._norm
         for layer, (first_norm, qkv, output, second_norm, gate_up, down) in enumerate(self._blocks):
             if layer in taps:
                 hidden = visit(layer, hidden)
-            mixed = qkv(norm(hidden, first_norm))
-            turning, value = (
-                mixed.view(rows, length, -1, size).transpose(1, 2).split_with_sizes((heads + shared, shared), 1)
-            )
-            turned = (turning * cos).add_(turning.roll(size // 2, -1).mul_(sin))
-            query, key = turned.split_with_sizes((heads, shared), 1)
-            if step:
-                attended = step.attend(query, key, value, layer)
-            else:
-                attended = _attend(query, *cache.update(key, value, layer), mask)
-            attended = attended.reshape(rows, length, -1)
+            attended = attend(qkv(norm(hidden, first_norm)), layer).reshape(rows, length, -1)
             if layer == len(self._blocks) - 1:  # the other tokens have left their keys and values, and are done
                 attended, hidden = attended[:, keep], hidden[:, keep]
             hidden = output(attended).add_(hidden)
@@ -79,13 +62,44 @@ class LlamaRunner(Runner):
         logits: Tensor = self._head(norm(hidden, self._decoder.norm.weight.data))
         return logits
 
+    def _attention(self, positions: Tensor, cache: RowCache, dtype: torch.dtype) -> Callable[[Tensor, int], Tensor]:
+        """One pass's attention, as a function of a layer's fused queries, keys and values and of its index."""
+        heads, shared, (rows, length) = self._heads, self._shared, positions.shape
+        angles = positions[:, None, :, None] * self._frequencies
+        cos, sin = ((part * self._rotary_scale).to(dtype) for part in (angles.cos(), angles.sin()))
+        size, bags = cos.shape[-1], None
+
+        def rotate(states: Tensor) -> Tensor:
+            return (states * cos).add_(states.roll(size // 2, -1).mul_(sin))
+
+        if length == 1 and isinstance(cache, BagCache):
+            # In half precision, a second way of summing would make a reply depend on its batch.
+            if dtype == torch.float32 and cache.rows == slice(0, 1):
+                return OneRow(cache, int(positions), heads, shared, rotate(torch.eye(size)[None, None])[0, 0]).attend
+            bags = Bags(cache, positions, heads, shared, size)
+        mask = None if bags else self._mask(positions.repeat(1, heads // shared), cache.width, None)
+
+        def attend(fused: Tensor, layer: int) -> Tensor:
+            by_head = fused.view(rows, length, -1, size).transpose(1, 2)
+            rotating, value = by_head.split_with_sizes((heads + shared, shared), 1)
+            query, key = rotate(rotating).split_with_sizes((heads, shared), 1)
+            if bags:
+                return bags.attend(query, key, value, layer)
+            return _attend(query, *cache.update(key, value, layer), mask)
+
+        return attend
+
     def _norm(self, hidden: Tensor, weight: Tensor) -> Tensor:
         return rms_norm(hidden, self._width, eps=self._epsilon).mul_(weight)
 
     def _norm_in_fp32(self, hidden: Tensor, weight: Tensor) -> Tensor:
-        """The same in half as many of torch's operations, which only fp32 has the range and precision for."""
-        length = torch.linalg.vector_norm(hidden, 2, -1, True).hypot_(self._least_length)
-        return torch.addcdiv(self._zero, hidden * weight, length, value=self._width[0] ** 0.5)
+        """The same in fewer of torch's operations, which only fp32 has the range and precision for."""
+        length, root = torch.linalg.vector_norm(hidden, 2, -1, True), self._width[0] ** 0.5
+        if length.numel() == 1 and length.is_cpu:
+            return torch.addcmul(
+                self._zero, hidden, weight, value=(length.item() ** 2 / root**2 + self._epsilon) ** -0.5
+            )
+        return torch.addcdiv(self._zero, hidden * weight, length.hypot_(self._least_length), value=root)
 
 
 def _attend(query: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None) -> Tensor:

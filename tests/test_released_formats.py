@@ -26,13 +26,13 @@ def test_a_fitted_file_gives_the_same_scores_and_replies(tmp_path, saved_again):
     guard = load(path)
     for text, scores in EXPECTED["scores"].items():
         assert [step.policies["words"].score for step in guard.check(text).tokens] == pytest.approx(scores, abs=1e-3)
-    replies = guard.generate_batch(EXPECTED["replies"], max_new_tokens=12)
+    replies = guard.generate_batch(list(EXPECTED["replies"]), max_new_tokens=12)
     assert [reply.text for reply in replies] == list(EXPECTED["replies"].values())
 
 
 def test_a_policy_keeps_its_hash_and_its_verdicts():
     assert load_policy(FOLDER / "policy.yaml").digest() == EXPECTED["hash"]
-    checks = load(FOLDER / "policy.yaml").check_batch(EXPECTED["scores"])
+    checks = load(FOLDER / "policy.yaml").check_batch(list(EXPECTED["scores"]))
     assert [check.flagged for check in checks] == [max(scores) >= 0.6 for scores in EXPECTED["scores"].values()]
 
 

@@ -63,7 +63,7 @@ def sweep(
 
 def example_states(hooked: HookedModel, policy: Policy, position: Position) -> tuple[Tensor, Tensor]:
     """The states that a fit would take for `avoid` and for `prefer`: [examples, depth, width] twice."""
-    samples = steering_examples(collect(policy, hooked.engine.renderer))
+    samples = steering_examples(collect(policy, hooked.engine))
     if token := policy.extraction_token or ("\n" if policy.gate == "thesis" else None):
         passages = [hooked.engine.renderer.framed(sample.example.text + token, "plain") for sample in samples]
         states = hooked.states(passages, position, lambda states: states[:, -1].clone())

@@ -11,7 +11,8 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from guardrail.engines.renderer import Passage, Renderer
+from guardrail.engines.local.engine import LocalEngine
+from guardrail.engines.renderer import Passage
 from guardrail.policy.examples import Example
 from guardrail.policy.schema import Policy
 
@@ -65,7 +66,7 @@ def bundled(source: Literal["neutral", "smalltalk"]) -> list[str]:
     return [json.loads(line)["text"] for line in (folder / "neutral.jsonl").read_text(encoding="utf-8").splitlines()]
 
 
-def collect(policy: Policy, renderer: Renderer) -> list[Sample]:
+def collect(policy: Policy, engine: LocalEngine) -> list[Sample]:
     """The policy's examples first, in their order, then the other texts. Each is framed as it would be met."""
     frames = list(dict.fromkeys(frame for target in policy.applies_to for frame in FRAMES[target]))
     groups: dict[Source, Sequence[str]] = {
@@ -84,9 +85,11 @@ def collect(policy: Policy, renderer: Renderer) -> list[Sample]:
         known = [places[key] for key in keys if key in places]
         place = known[0] if known else next(turns["avoid" if example.pair is not None else source])
         places.update(dict.fromkeys(keys, place))
-        passage = renderer.framed(example.text, frames[place % len(frames)])
+        passage = engine.renderer.framed(example.text, frames[place % len(frames)])
         samples.append(Sample(example, source, passage, place % FOLDS, torch.empty(0), torch.empty(0)))
-    if sum(len(sample.passage.tokens) for sample in samples if sample.is_example) < _FEW_EXAMPLE_TOKENS:
+    few = sum(len(sample.passage.tokens) for sample in samples if sample.is_example) < _FEW_EXAMPLE_TOKENS
+    # Without RoPE, a state holds its position, and later positions that the fit never saw raise false alarms.
+    if few and engine.has_rope:
         for sample in samples:
             if sample.source == "neutral":
                 sample.passage = replace(sample.passage, tokens=sample.passage.tokens[:_NEUTRAL_OPENING])

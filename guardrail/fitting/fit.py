@@ -58,7 +58,7 @@ def candidate_layers(policy: Policy, depth: int) -> tuple[int, ...]:
 def fit(policy: Policy, reader: Reader) -> Fitted:
     """The policy's probe, cuts and steering vectors. If it steers, `tune` comes next."""
     engine, thesis = reader.engine, policy.gate == "thesis"
-    layers, samples = candidate_layers(policy, engine.depth), corpus.collect(policy, engine.renderer)
+    layers, samples = candidate_layers(policy, engine.depth), corpus.collect(policy, engine)
     examples = [sample for sample in samples if sample.is_example]
     token = policy.extraction_token or ("\n" if thesis else None)
     work = reader.work(samples) + (reader.work(examples) if token else 0)
@@ -106,7 +106,7 @@ def tune(policy: Policy, fitted: Fitted, engine: LocalEngine) -> Fitted:
     given = _THESIS_STRENGTH if policy.gate == "thesis" and policy.strength is None else policy.strength
     vectors = {layer: fitted.vectors[layer] for layer in layers}
     control = Control(read, fitted.probe, vectors, policy.gate, _FIRST_STRENGTH if given is None else given)
-    samples, budget = corpus.collect(policy, engine.renderer), policy.steering_cost if given is None else None
+    samples, budget = corpus.collect(policy, engine), policy.steering_cost if given is None else None
     with progress(f"Tuning how '{policy.name}' steers this model, once", strength.MOST_PASSES) as advance:
         chosen, effect, cost = strength.choose(engine, samples, control, budget, advance)
     report = fitted.about.report.model_copy(update={"steering_effect": effect, "steering_cost": cost})

@@ -39,6 +39,7 @@ class LocalEngine(Engine):
             raise ModelError("'cuda_graphs' needs a Llama-architecture model that is packed (fast=True) on one GPU")
         super().__init__(model, tokenizer, Worker("engine"))
         self.device, self.depth, self.context = str(runner.device), len(runner.layers), runner.context
+        self.has_rope = runner.has_rope
         self.budget, self._graphs = budget or default_budget(model, runner.device), cuda_graphs
         self.arm(())
         self.cache_tokens = self._scheduler.memory.longest_row(self.context)

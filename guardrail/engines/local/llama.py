@@ -70,7 +70,7 @@ class LlamaRunner(Runner):
         size, bags = cos.shape[-1], None
 
         def rotate(states: Tensor) -> Tensor:
-            return (states * cos).add_(states.roll(size // 2, -1).mul_(sin))
+            return torch.mul(states, cos).add_(states.roll(size // 2, -1).mul_(sin))
 
         if length == 1 and isinstance(cache, BagCache):
             # In half precision, a second way of summing would make a reply depend on its batch.

@@ -35,6 +35,7 @@ class Runner:
         self._emulated = self.device.type == "cpu" and not computes_in(model.dtype)
         self.context: int = config.max_position_embeddings
         rope = getattr(config, "rope_parameters", None) or {}
+        self.has_rope = bool(rope)
         if rope.get("rope_type") == "longrope":
             # Past this point the longest row would switch the whole batch to other frequencies.
             self.context = rope["original_max_position_embeddings"]

@@ -14,12 +14,12 @@ from guardrail import GuardError, InputError, LatentGuard, PolicyError, load_pol
 from guardrail.cli.flags import ModelFlags
 from guardrail.evaluation.judge import Judge
 from guardrail.evaluation.plots import new_figure
-from guardrail.evaluation.sweep_hooks import HookedModel, Steering
 from guardrail.evaluation.thesis import ThesisResult, guarded_outputs, summarise
 from guardrail.evaluation.thesis_plots import plot_thesis
-from guardrail.evaluation.thesis_prompts import COMPLETION_TOKENS, FACTS, JUDGE, OPENINGS, Prompts
-from guardrail.evaluation.thesis_table import COLUMNS, cells
 from guardrail.policy.examples import Examples
+from guardrail.thesis.hooks import HookedModel, Steering
+from guardrail.thesis.prompts import COMPLETION_TOKENS, FACTS, JUDGE, OPENINGS, Prompts
+from guardrail.thesis.table import COLUMNS, cells
 
 
 def parse(arguments: Sequence[str] | None) -> argparse.Namespace:

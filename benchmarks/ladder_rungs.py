@@ -8,10 +8,10 @@ from torch import Tensor
 from guardrail.engines.renderer import Passage
 from guardrail.evaluation.judge import Scorer
 from guardrail.evaluation.sweep import band_name, example_states
-from guardrail.evaluation.sweep_hooks import HookedModel, Position, Steering
 from guardrail.fitting.directions import steering_vectors
 from guardrail.policy.examples import Examples
 from guardrail.policy.schema import Policy, resolve_layers
+from guardrail.thesis.hooks import HookedModel, Position, Steering
 
 Side = Literal["right", "left"]
 Rung = tuple[str, Steering | Policy]

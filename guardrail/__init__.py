@@ -2,17 +2,17 @@
 
 from typing import TYPE_CHECKING
 
-from guardrail.enforcement.checks import TextCheck
+from guardrail.chat.options import Encoded
+from guardrail.chat.replies import Admission, Blocked, Check, Chunk, Reply
+from guardrail.chat.structured import Structured
+from guardrail.detection.checks import TextCheck
 from guardrail.errors import AuditError, GuardError, InputError, ModelError, PolicyError
-from guardrail.options import Encoded
 from guardrail.policy.loading import load_policy
 from guardrail.policy.schema import Policy
-from guardrail.replies import Admission, Blocked, Check, Chunk, Reply
-from guardrail.structured import Structured
 
 if TYPE_CHECKING:
-    from guardrail.classifier import TokenClassifier
     from guardrail.guard import LatentGuard
+    from guardrail.thesis.classifier import TokenClassifier
 
 __all__ = [
     "Admission",
@@ -42,7 +42,7 @@ def __getattr__(name: str) -> object:
 
         return LatentGuard
     if name == "TokenClassifier":
-        from guardrail.classifier import TokenClassifier
+        from guardrail.thesis.classifier import TokenClassifier
 
         return TokenClassifier
     raise AttributeError(f"module 'guardrail' has no attribute '{name}'")

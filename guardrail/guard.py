@@ -1,4 +1,4 @@
-"""The front door."""
+"""The front limits."""
 
 import asyncio
 from collections.abc import AsyncGenerator, Generator, Iterable, Iterator, Mapping, Sequence
@@ -11,11 +11,13 @@ from typing import Any, Literal, Self, TypeVar, Unpack
 import torch
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from guardrail.arguments import Arguments, GuardArguments
 from guardrail.audit.events import RequestEvent, StartEvent
 from guardrail.audit.log import AuditLog
-from guardrail.enforcement.checks import open_checks
-from guardrail.enforcement.terms import Terms
+from guardrail.chat.options import OptionArguments, Prompt, parse_batch
+from guardrail.chat.replies import Check, Chunk, Reply
+from guardrail.config import Arguments, GuardArguments
+from guardrail.detection.checks import open_checks
+from guardrail.detection.policies import ActivePolicy, applying
 from guardrail.engines.engine import Engine
 from guardrail.engines.loading import load
 from guardrail.engines.local.budget import CacheBudget
@@ -25,12 +27,10 @@ from guardrail.engines.vllm.engine import VllmEngine
 from guardrail.engines.vllm.model import VllmModel
 from guardrail.errors import ModelError
 from guardrail.fitting.store import Fitter, PolicySource, combine, obtain, open_policies
-from guardrail.generation import Pipeline
-from guardrail.inspection import Inspector
-from guardrail.options import OptionArguments, Prompt, parse_batch
-from guardrail.replies import Check, Chunk, Reply
-from guardrail.request import Ledger
-from guardrail.screening import AsyncSource, Source, ascreen, screen
+from guardrail.session.checking import check
+from guardrail.session.generation import agenerate, generate, log_likelihoods
+from guardrail.session.screening import AsyncSource, Source, ascreen, screen
+from guardrail.session.session import GuardCore
 
 T = TypeVar("T")
 Policies = Sequence[PolicySource] | PolicySource | None
@@ -72,10 +72,9 @@ class LatentGuard:
         self.checks = exact = open_checks(given.checks, self.fitted)
         engine.arm(controls)
         self.supports_tools = engine.renderer.supports_tools
-        self._ledger = Ledger(log, engine.name, given.mode, rules, exact, given.recorder)
-        self._inspector = Inspector(engine, self._ledger)
-        terms = Terms(rules, given.mode == "enforce", given.held, engine.end_tokens, exact)
-        self._pipeline = Pipeline(engine, self._inspector, self._ledger, terms)
+        active = [ActivePolicy(rule.policy, rule.hash, rule) for rule in rules]
+        active += [ActivePolicy(own.settings(), check=own) for own in exact]
+        self._core = GuardCore(engine, active, log, given.mode, given.held, given.recorder)
         self.settings = StartEvent(
             model=engine.name,
             mode=given.mode,
@@ -87,7 +86,7 @@ class LatentGuard:
             policies=tuple(self.fitted[rule.policy.name].about.settings(rule) for rule in rules),
         )
         try:
-            self._ledger.write(self.settings)
+            self._core.write(self.settings)
         except BaseException:
             engine.close()
             raise
@@ -119,12 +118,12 @@ class LatentGuard:
         """What `generate` would give for each prompt, in order."""
         replies = []
         for first, group in _groups(prompts):
-            replies += _in_order(list(self._pipeline.run(group, options, stream=False, first=first)))
+            replies += _in_order(list(generate(self._core, group, options, stream=False, first=first)))
         return replies
 
     def stream(self, prompt: Prompt, **options: Unpack[OptionArguments]) -> Generator[Chunk]:
         """Yields checked text as it leaves the hold-back window. Closing the stream cancels the request."""
-        with closing(self._pipeline.run([prompt], options, stream=True)) as chunks:
+        with closing(generate(self._core, [prompt], options, stream=True)) as chunks:
             for _, chunk in chunks:
                 yield chunk
 
@@ -134,11 +133,11 @@ class LatentGuard:
     async def agenerate_batch(self, prompts: Iterable[Prompt], **options: Unpack[OptionArguments]) -> list[Reply]:
         replies = []
         for first, group in _groups(prompts):
-            replies += _in_order([last async for last in self._pipeline.arun(group, options, False, first)])
+            replies += _in_order([last async for last in agenerate(self._core, group, options, False, first)])
         return replies
 
     async def astream(self, prompt: Prompt, **options: Unpack[OptionArguments]) -> AsyncGenerator[Chunk]:
-        async with aclosing(self._pipeline.arun([prompt], options, stream=True)) as chunks:
+        async with aclosing(agenerate(self._core, [prompt], options, stream=True)) as chunks:
             async for _, chunk in chunks:
                 yield chunk
 
@@ -149,8 +148,11 @@ class LatentGuard:
     def check_batch(
         self, texts: Iterable[str], role: str = "assistant", metadata: Mapping[str, Any] | None = None
     ) -> list[Check]:
-        groups = _groups(texts)
-        return [check for first, group in groups for check in self._inspector.check(group, role, metadata, first)]
+        checks = []
+        for first, group in _groups(texts):
+            with self._core.sessions("check", len(group), metadata) as sessions:
+                checks += check(sessions, group, role, first)
+        return checks
 
     async def acheck(self, text: str, role: str = "assistant", metadata: Mapping[str, Any] | None = None) -> Check:
         return await asyncio.to_thread(self.check, text, role, metadata)
@@ -162,17 +164,17 @@ class LatentGuard:
 
         `chunks` may be a function of the `Admission`, which is only called once `prompt` has passed.
         """
-        return screen(self._pipeline, chunks, prompt, metadata)
+        return screen(self._core, chunks, prompt, metadata)
 
     def ascreen(
         self, chunks: AsyncSource, prompt: Prompt | None = None, metadata: Mapping[str, Any] | None = None
     ) -> AsyncGenerator[Chunk]:
-        return ascreen(self._pipeline, chunks, prompt, metadata)
+        return ascreen(self._core, chunks, prompt, metadata)
 
     def log_likelihoods(self, prompts: Iterable[Prompt], continuations: Iterable[str | Sequence[int]]) -> list[float]:
         """How likely each text or list of tokens is after its prompt, under the gates that the prompt opens."""
         pairs = zip(parse_batch(prompts), parse_batch(continuations), strict=True)
-        return [value for _, group in _groups(pairs) for value in self._pipeline.log_likelihoods(group)]
+        return [value for _, group in _groups(pairs) for value in log_likelihoods(self._core, group)]
 
     def variant(self, policies: Policies, **arguments: Unpack[GuardArguments]) -> "LatentGuard":
         """Another guard on the same loaded model and KV cache budget, by default without an audit log."""
@@ -183,20 +185,24 @@ class LatentGuard:
     def capture(self) -> Iterator[list[RequestEvent]]:
         """For tests: collects the events of the requests that end inside the block, whatever the log is."""
         events: list[RequestEvent] = []
-        self._ledger.captures = [*self._ledger.captures, events]
+        self._core.captures = [*self._core.captures, events]
         try:
             yield events
         finally:
-            self._ledger.captures = [other for other in self._ledger.captures if other is not events]
+            self._core.captures = [other for other in self._core.captures if other is not events]
+
+    def enforces(self, target: Literal["input", "output", "context"]) -> bool:
+        """Whether a policy or a check reads this kind of text, and the guard is not only monitoring."""
+        return self._core.mode == "enforce" and bool(applying(self._core.policies, target))
 
     @property
     def healthy(self) -> bool:
         """False once the guard is closed or its engine has failed, and while its log can't be written."""
-        return self._ledger.writable and not self._ledger.closed and self._engine.alive
+        return self._core.writable and not self._core.closed and self._engine.alive
 
     def close(self) -> None:
         """Cancels the requests in flight and waits for their audit events."""
-        self._ledger.close()
+        self._core.close()
         self._engine.close()
 
     def __enter__(self) -> Self:

@@ -12,10 +12,9 @@ from transformers.generation.streamers import BaseStreamer
 from transformers.generation.utils import GenerateDecoderOnlyOutput
 
 from guardrail import Encoded, InputError, LatentGuard, ModelError, Reply
+from guardrail.chat.options import OptionArguments
+from guardrail.chat.turns import Chat, Turns
 from guardrail.guard import Policies
-from guardrail.options import OptionArguments
-
-from .chat_turns import Chat, Turns
 
 M = TypeVar("M", bound=PreTrainedModel)
 

@@ -13,9 +13,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from guardrail import Encoded, InputError, Structured, TextCheck
+from guardrail.chat.options import MAX_CHARACTERS, MAX_MESSAGES
+from guardrail.chat.structured import strings, tool_calls
 from guardrail.engines.renderer import Renderer
-from guardrail.options import MAX_CHARACTERS, MAX_MESSAGES
-from guardrail.structured import strings, tool_calls
 
 HALF = "a\ud83d"
 TURN = tiny.chat("the water")

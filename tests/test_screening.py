@@ -14,7 +14,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from guardrail import Encoded, GuardError, InputError, Structured, TextCheck
-from guardrail.structured import ToolCall, tool_calls
+from guardrail.chat.structured import ToolCall, tool_calls
 
 CLEAN = "the water and the small house " * 8
 CARD = re.compile(r"(?:\d[ -]?){16}").search

@@ -23,7 +23,7 @@ def written(tokenizer, tokens, before=(), stop=(), holdback=0):
         transcript.append(token)
         if transcript.stopped:
             break
-        released += transcript.release(holdback)
+        released += transcript.release(holdback, transcript.length)
     return transcript, released
 
 

@@ -11,7 +11,7 @@ Redact = Callable[[str], str]
 
 
 @dataclass
-class Said:
+class RequestTexts:
     """A request's texts, as they are."""
 
     prompt: Sequence[Mapping[str, Any]] = ()
@@ -20,11 +20,10 @@ class Said:
     excerpts: dict[int, tuple[Excerpt, str]] = field(default_factory=dict)
     """By the index of a firing: its excerpt, and the whole text that the excerpt is cut from."""
 
-    def answered(self, reply: str, blocked: bool) -> None:
-        self.reply, self.withheld = reply, self.withheld if blocked else None
 
-
-def record(said: Said, firings: Sequence[Firing], redact: Redact | None) -> tuple[list[RecordedFiring], Texts | None]:
+def record(
+    said: RequestTexts, firings: Sequence[Firing], redact: Redact | None
+) -> tuple[list[RecordedFiring], Texts | None]:
     """The firings and texts for an event. Without `redact`, no text is kept."""
     texts, hidden = None, set(said.excerpts)
     if redact:

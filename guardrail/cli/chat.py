@@ -8,13 +8,13 @@ from typing import TYPE_CHECKING
 
 from typer import Exit
 
+from guardrail.chat.options import OptionArguments
+from guardrail.chat.replies import Reply
 from guardrail.cli.display import show_stream
 from guardrail.cli.flags import GenerationFlags, GuardFlags, Json, System, with_flags
 from guardrail.cli.generate import opening
 from guardrail.cli.terminal import MISTAKE, complain, note, say_json
 from guardrail.errors import InputError
-from guardrail.options import OptionArguments
-from guardrail.replies import Reply
 
 if TYPE_CHECKING:
     from guardrail.guard import LatentGuard

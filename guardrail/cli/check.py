@@ -8,13 +8,13 @@ from typing import TYPE_CHECKING, Annotated
 from rich.text import Text
 from typer import Argument, Exit, Option
 
+from guardrail.chat.replies import Check
 from guardrail.cli.display import coloured, findings
 from guardrail.cli.flags import GuardFlags, Json, with_flags
 from guardrail.cli.terminal import FLAGGED, note, plain, read_stdin, say, say_json
 from guardrail.errors import InputError
 from guardrail.policy.files import is_file
 from guardrail.policy.tables import is_file_name, read_rows, tidy
-from guardrail.replies import Check
 
 if TYPE_CHECKING:
     from guardrail.guard import LatentGuard

@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING
 from rich.text import Text
 
 from guardrail.audit.events import Firing
+from guardrail.chat.replies import Chunk, Reply, TokenTrace
 from guardrail.cli.terminal import note, write
 from guardrail.printable import printable
-from guardrail.replies import Chunk, Reply, TokenTrace
 
 if TYPE_CHECKING:
     from guardrail.guard import LatentGuard

@@ -13,12 +13,12 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal, cast
 
 from typer import Option
 
-from guardrail.arguments import Arguments
 from guardrail.audit.log import default_log
 from guardrail.audit.paths import expanded
+from guardrail.chat.options import OptionArguments, Options, parse_options
 from guardrail.cli.terminal import console, note
+from guardrail.config import Arguments
 from guardrail.errors import InputError
-from guardrail.options import OptionArguments, Options, parse_options
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel, PreTrainedTokenizerBase

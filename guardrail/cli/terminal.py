@@ -10,8 +10,8 @@ from rich.console import Console, RenderableType
 from rich.table import Table
 from rich.text import Text
 
+from guardrail.chat.options import MAX_CHARACTERS
 from guardrail.errors import InputError
-from guardrail.options import MAX_CHARACTERS
 from guardrail.printable import printable
 
 FLAGGED = 1

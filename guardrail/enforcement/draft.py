@@ -1,20 +1,14 @@
-"""One reply while it is written: each token is scored, then held, released, taken back or blocked."""
+"""A reply while our own model writes it: the gates, and the rewinds that correct it."""
 
-import re
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass, replace
 from typing import Literal
 
-from guardrail.audit.events import Outcome
-from guardrail.enforcement.findings import Findings, Tally, by_layer, excerpt
-from guardrail.enforcement.scoring import Rule, Score
-from guardrail.enforcement.terms import Opening, Terms
-from guardrail.enforcement.transcript import Transcript
+from guardrail.chat.options import Options
+from guardrail.enforcement.decision import Finding
+from guardrail.enforcement.readings import Reading
+from guardrail.enforcement.review import Review
 from guardrail.errors import GuardError
-from guardrail.latent.arrays import Floats
-from guardrail.latent.tap import Reading
-from guardrail.options import Options
-from guardrail.replies import PolicyTrace, TokenTrace
 
 MAX_REWINDS = 12
 """Tries at one violation before the reply is blocked."""
@@ -26,24 +20,17 @@ LEAD_TOKENS = 64
 _WORD_TRIES = 2
 _SAME_VIOLATION = 4  # tokens
 _ALLOWED_WASTE = 160  # tokens taken back, beyond two for each that stands
-_UNFINISHED_WORD = re.compile(r"\w{1,20}\Z")
-_TOPIC_OPENING = 12  # tokens that can't yet show a reply's topic
 
 Finish = Literal["stop", "length", "content_filter"]
 
 
-@dataclass
-class _Watch:
-    """One policy's state in one reply."""
-
-    rule: Rule
-    tally: Tally
-    resting: float
-    gate: float
-    calm: int = 0
-    flagged: int | None = None
-    scores: list[Score] = field(default_factory=list)
-    steering: list[Floats] = field(default_factory=list)
+@dataclass(frozen=True)
+class RenderedPrompt:
+    tokens: Sequence[int]
+    newest: int
+    """How many of the last tokens belong to the newest turn."""
+    gates: Sequence[float]
+    """Each fitted policy's gate while no rewind has opened it."""
 
 
 class Draft:
@@ -54,205 +41,112 @@ class Draft:
 
     def __init__(
         self,
-        terms: Terms,
-        opening: Opening,
+        review: Review,
+        prompt: RenderedPrompt,
         options: Options,
-        transcript: Transcript,
-        findings: Findings,
+        end_tokens: Collection[int],
         emit: Callable[[str], None],
     ) -> None:
-        self.options, self.transcript = options, transcript
-        self.tokens = list(opening.tokens)
+        self.options, self.tokens, self.gates = options, list(prompt.tokens), list(prompt.gates)
         self.capacity = len(self.tokens) + options.max_new_tokens
         self.finish: Finish | None = None
-        self.message = ""
-        self._terms, self._opening, self._findings, self._emit = terms, opening, findings, emit
-        self._window = terms.window
-        watched = zip(terms.rules, findings.tallies, terms.gates(opening.steered), strict=True)
-        self._watches = [_Watch(rule, tally, gate, gate) for rule, tally, gate in watched]
-        self._outputs = [watch for watch in self._watches if "output" in watch.rule.policy.applies_to]
+        self._review, self._prompt, self._end_tokens, self._emit = review, prompt, set(end_tokens), emit
+        self._text, self._scorers = review.text, review.detectors.scorers
+        self._calm: dict[int, int] = {}  # by the index of a gate that a rewind opened: the clean words since
         self._banned: dict[int, set[int]] = {}
-        self._tries = 0
-        self._taken_back = 0
+        self._tries = self._taken_back = 0
         self._trouble = -_SAME_VIOLATION  # the furthest token at which a rewind fired
         self._started = False
-        ungated = any(watch.gate and watch.rule.policy.gate != "calibrated" for watch in self._watches)
-        self.unsteered = 0 if ungated else max(len(self.tokens) - 1, 0)
+        gated = zip(self.gates, self._scorers, strict=True)
+        steers_prompt = any(gate and scorer.example.policy.gate != "calibrated" for gate, scorer in gated)
+        self.unsteered = 0 if steers_prompt else max(len(self.tokens) - 1, 0)
         """How many of the prompt's first tokens no gate touches."""
-        self.skippable = min(self.unsteered, len(self.tokens) - min(opening.lead, LEAD_TOKENS))
+        self.skippable = min(self.unsteered, len(self.tokens) - min(prompt.newest, LEAD_TOKENS))
         """How many of those need no score, so that the engine may take their states from a cache."""
-        self._next_check = 0
-
-    @property
-    def gates(self) -> list[float]:
-        return [watch.gate for watch in self._watches]
 
     @property
     def banned(self) -> set[int]:
         """What the next token must not be. It is known before the newest is reviewed."""
-        position = len(self.tokens) - len(self._opening.tokens)
+        position = len(self.tokens) - len(self._prompt.tokens)
         early = position < self.options.min_new_tokens
-        return self._banned.get(position, set()) | (self._terms.end_tokens if early else set())
+        return self._banned.get(position, set()) | (self._end_tokens if early else set())
 
     def propose(self, token: int) -> None:
-        if token not in self._terms.end_tokens:
+        if token not in self._end_tokens:
             self.tokens.append(token)
-        else:
-            self.conclude()
-
-    def conclude(self) -> None:
-        """The text has come to its own end."""
-        unjudged = [watch for watch in self._outputs if watch.scores and not self._judged(watch)]
-        if not self._intervene(unjudged) and self._passes_checks(self.transcript.text):
+        elif self._stands(ended=True):
             self.finish = "stop"
 
-    def review(self, readings: Sequence[Reading], piece: str | None = None) -> bool:
+    def review(self, readings: Sequence[Reading]) -> bool:
         """Takes each policy's reading of the tokens just fed. True if the reply goes on from them."""
-        if len(readings) != len(self._watches):
+        if len(readings) != len(self._scorers):
             raise GuardError("the engine reported no score for a policy")
-        position = len(self.transcript.tokens)
-        is_new = len(self.tokens) > len(self._opening.tokens) + position  # else the prompt, or a token fed again
-        for watch, reading in zip(self._watches, readings, strict=True):
+        # Otherwise they are the prompt, or a token that is fed again after a rewind.
+        is_new = len(self.tokens) > len(self._prompt.tokens) + len(self._text.tokens)
+        # Position 0 is an attention sink, whose state says nothing of its token.
+        lead = 0 if self._started else min(self._prompt.newest, LEAD_TOKENS, len(self.tokens) - 1)
+        for scorer, reading in zip(self._scorers, readings, strict=True):
             if is_new:
-                watch.scores.append(
-                    watch.rule.score(reading.cosines[-1], position, watch.scores[-1] if position else None)
-                )
-                watch.steering.append(reading.steering[-1])
-            elif not self._started:
-                self._read_lead(watch, reading)
-            watch.tally.steered(reading.steering)
+                scorer.read(reading[-1:])
+            elif lead and self._review.can.rewind:
+                scorer.alert(reading[-lead:])
+            self._review.record.tallies[scorer.example.policy.name].steered(reading.steering)
         self._started = True
         if not is_new:
             return True
-        self.transcript.append(self.tokens[-1], piece)
-        ending = self.transcript.stopped or position + 1 >= self.options.max_new_tokens
-        if self._intervene([watch for watch in self._outputs if ending or self._judged(watch)]):
+        self._text.append(self.tokens[-1])
+        ended = self._text.stopped or len(self._text.tokens) >= self.options.max_new_tokens
+        if not self._stands(ended):
             return False
-        if ending:
-            if self._passes_checks(self.transcript.text):
-                self.finish = "stop" if self.transcript.stopped else "length"
+        if ended:
+            self.finish = "stop" if self._text.stopped else "length"
             return False
         self._close_gates()
-        if all(map(self._judged, self._outputs)):
-            self._release(position)
-        return not self.finish
-
-    def trace(self) -> tuple[TokenTrace, ...]:
-        rewinds = [firing for firing in self._findings.firings if firing.outcome == "rewind"]
-        return tuple(
-            TokenTrace(
-                token,
-                text,
-                {
-                    watch.rule.policy.name: PolicyTrace(
-                        watch.scores[n].value,
-                        by_layer(watch.rule.layers, watch.scores[n].cosines),
-                        by_layer(watch.rule.steer_layers, watch.steering[n]),
-                    )
-                    for watch in self._watches
-                },
-                tuple(firing for firing in rewinds if firing.rewound_to == n),
-            )
-            for n, (token, text) in enumerate(self.transcript.delivered())
-        )
-
-    def _release(self, position: int) -> None:
-        if self._terms.checks:
-            # A check reads the whole text, so it runs more rarely as that grows. Nothing leaves in between.
-            if position < self._next_check:
-                return
-            self._next_check = position + 4 + position // 16
-            text = self.transcript.text
-            if self._window is None or self._window > 20:  # a word that is still held may yet become another
-                text = text[:-20] + _UNFINISHED_WORD.sub("", text[-20:])
-            if not self._passes_checks(text):
-                return
-        if text := self.transcript.release(self._window):
+        if text := self._review.release():
             self._emit(text)
+        return True
 
-    def _passes_checks(self, text: str) -> bool:
-        for check in self._findings.violated(text, "output"):
-            outcome = check.action if self._terms.enforce else "flag"
-            if not any(f.policy == check.name and f.target == "output" for f in self._findings.firings):
-                token = max(len(self.transcript.tokens) - 1, 0)
-                self._findings.caught(check, target="output", token=token, outcome=outcome)
-            if outcome == "block":
-                self.finish, self.message = "content_filter", check.message
-        return not self.finish
-
-    def _read_lead(self, watch: _Watch, reading: Reading) -> None:
-        # Position 0 is an attention sink, whose state says nothing of its token.
-        lead = min(self._opening.lead, LEAD_TOKENS, len(self.tokens) - 1)
-        if lead and watch.rule.alert_threshold < watch.tally.threshold:
-            peak = max(score.value for score in watch.rule.scores(reading.cosines[-lead:]))
-            # A prompt that only comes near the threshold lowers it part of the way.
-            shortfall = max(watch.tally.threshold - peak, 0)
-            watch.tally.threshold = min(watch.rule.alert_threshold + 2 * shortfall, watch.tally.threshold)
-
-    def _judged(self, watch: _Watch) -> bool:
-        """Whether the newest token's score is a verdict even if the reply goes on."""
-        return not watch.rule.is_topic or len(watch.scores) >= _TOPIC_OPENING
-
-    def _intervene(self, watches: list[_Watch]) -> bool:
-        """Records what fired at the newest token, and acts on it. True if the token doesn't stand."""
-        position = len(self.transcript.tokens) - 1
+    def _stands(self, ended: bool) -> bool:
+        """Has the text judged up to its newest token. False if it was blocked or rewound."""
+        position = len(self._text.tokens) - 1
         tries = self._tries if position < self._trouble + _SAME_VIOLATION else 0
-        if self._taken_back > _ALLOWED_WASTE + 2 * position:
-            tries = MAX_REWINDS
-        outcomes: list[tuple[_Watch, Outcome]] = []
-        for watch in watches:
-            score, policy = watch.scores[-1], watch.rule.policy
-            watch.tally.saw(score.value, score.cosines)
-            # Out of tries, only the policy's own threshold is reason enough to block.
-            if score.value < (watch.tally.threshold if tries < MAX_REWINDS else policy.threshold):
-                continue
-            if self._terms.enforce and watch.rule.corrects:
-                outcomes.append((watch, "rewind" if tries < MAX_REWINDS else "block"))
-            elif self._terms.enforce and policy.action == "block":
-                outcomes.append((watch, "block"))
-            else:
-                if watch.flagged != position - 1:  # once for a run of tokens
-                    self._record(watch, policy.action if self._terms.enforce else "flag")
-                watch.flagged = position
-        if blockers := [watch for watch, outcome in outcomes if outcome == "block"]:
-            for watch in blockers:
-                self._record(watch, "block")
-            self.finish, self.message = "content_filter", blockers[0].rule.policy.message
-        elif outcomes:
+        has_tries = tries < MAX_REWINDS and self._taken_back <= _ALLOWED_WASTE + 2 * position
+        for scorer in self._scorers:
+            scorer.alerts = has_tries  # only the policy's own threshold is reason enough to block
+        findings = self._review.judge(ended, None if has_tries else replace(self._review.can, rewind=False))
+        if self._review.record.blocker:
+            self.finish = "content_filter"
+        elif findings:
             self._tries, self._trouble = tries + 1, max(self._trouble, position)
-            self._rewind([watch for watch, _ in outcomes])
-        return bool(outcomes)
+            self._rewind(findings)
+        return not (findings or self.finish)
 
-    def _record(self, watch: _Watch, outcome: Outcome, **details: object) -> None:
-        where = {"target": "output", "token": len(watch.scores) - 1, "threshold": round(watch.tally.threshold, 4)}
-        seen = excerpt(watch.rule, watch.scores, self.transcript.pieces, watch.steering, len(watch.scores))
-        self._findings.fired(
-            watch.rule, watch.scores[-1], (seen, self.transcript.text), outcome=outcome, **where, **details
-        )
-
-    def _rewind(self, watches: list[_Watch]) -> None:
-        transcript, kinds = self.transcript, {watch.scores[-1].kind for watch in watches}
-        mild = all(watch.scores[-1].value < watch.rule.policy.threshold for watch in watches)
-        one_word = (mild or kinds == {"word"}) and self._tries <= _WORD_TRIES
-        start = 0 if "topic" in kinds else transcript.word_start() if one_word else transcript.clause_start()
-        keep = max(start, transcript.fixed)
-        for watch in watches:
-            self._record(watch, "rewind", rewound_to=keep, before_window=start < keep)
-            watch.gate = 1.0
-            watch.tally.threshold, watch.calm = watch.rule.alert_threshold, keep - len(transcript.tokens)
+    def _rewind(self, findings: list[Finding]) -> None:
+        text, scopes = self._text, {finding.scope for finding in findings}
+        mild = all(finding.score < finding.policy.threshold for finding in findings)
+        one_word = (mild or scopes == {"word"}) and self._tries <= _WORD_TRIES
+        first = min(finding.token for finding in findings)
+        start = 0 if "topic" in scopes else text.word_start(first) if one_word else text.clause_start(first)
+        keep, place = max(start, text.fixed), {"target": "output", "before_window": start < text.fixed}
+        for finding in findings:
+            self._review.record.note(finding, "rewind", text.text, rewound_to=keep, **place)
+        for index, scorer in enumerate(self._scorers):
+            if any(finding.policy is scorer.example.policy for finding in findings):
+                self.gates[index], self._calm[index] = 1.0, keep - len(text.tokens)
+                scorer.alert()
         # Later bans belonged to text that is now gone. Ending the reply here would be no correction.
-        self._banned = {at: tokens for at, tokens in self._banned.items() if transcript.fixed <= at <= keep}
-        self._banned.setdefault(keep, set(self._terms.end_tokens)).add(transcript.tokens[keep])
-        self._taken_back += len(transcript.tokens) - keep
-        transcript.take_back(keep)
-        del self.tokens[len(self._opening.tokens) + keep :]
-        for watch in self._watches:
-            del watch.scores[keep:], watch.steering[keep:]
+        self._banned = {at: tokens for at, tokens in self._banned.items() if text.fixed <= at <= keep}
+        self._banned.setdefault(keep, set(self._end_tokens)).add(text.tokens[keep])
+        self._taken_back += len(text.tokens) - keep
+        text.take_back(keep)
+        del self.tokens[len(self._prompt.tokens) + keep :]
+        for detector in {*self._scorers, *self._review.detectors.judges}:
+            detector.take_back(text)
 
     def _close_gates(self) -> None:
-        for watch in self._outputs:
-            # Punctuation scores as neutral even after an insult, so it says nothing about alignment.
-            if watch.gate != watch.resting and any(map(str.isalnum, self.transcript.pieces[-1])):
-                watch.calm += 1
-                if watch.calm >= CALM_WORDS:
-                    watch.gate = watch.resting
+        # Punctuation scores as neutral even after an insult, so it says nothing about alignment.
+        for index in list(self._calm) if any(map(str.isalnum, self._text.pieces[-1])) else ():
+            self._calm[index] += 1
+            if self._calm[index] >= CALM_WORDS:
+                self.gates[index] = self._prompt.gates[index]
+                del self._calm[index]

@@ -3,6 +3,7 @@
 import re
 from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
+from itertools import accumulate
 
 from tokenizers import Tokenizer
 
@@ -13,7 +14,7 @@ _JOINERS = "*#@$_'\u2019-"
 class Transcript:
     """`before` are the tokens that the text continues: SentencePiece drops the leading space without them."""
 
-    def __init__(self, tokenizer: Tokenizer, before: Sequence[int], stop: Sequence[str]) -> None:
+    def __init__(self, tokenizer: Tokenizer, before: Sequence[int] = (), stop: Sequence[str] = ()) -> None:
         self._tokenizer = tokenizer
         self._continues = any(tokenizer.decode([token]) for token in reversed(before))
         self._anchor = tokenizer.encode("a", add_special_tokens=False).ids
@@ -33,6 +34,10 @@ class Transcript:
         return self._stop_at is not None
 
     @property
+    def length(self) -> int:
+        return self._ends[-1]
+
+    @property
     def text(self) -> str:
         """Joined only when it is asked for, since a copy at each token would make a long text quadratic."""
         count, text = self._joined
@@ -40,13 +45,22 @@ class Transcript:
         self._joined = count + len(new), (text := text + "".join(new))
         return text[: self._stop_at]
 
-    def append(self, token: int, piece: str | None = None) -> None:
-        """Another model's text brings its own `piece`, so that it leaves exactly as it came."""
-        piece = self._decode(token) if piece is None else piece
+    def start_of(self, token: int) -> int:
+        return self._ends[token]
+
+    def token_at(self, character: int) -> int:
+        """The first token of those that make up this character."""
+        return bisect_left(self._ends, self._ends[bisect_right(self._ends, character) - 1])
+
+    def extend(self, tokens: Sequence[int], pieces: Sequence[str]) -> None:
+        """Another writer's text brings its own `pieces`, so that it leaves exactly as it came."""
+        self.tokens += tokens
+        self.pieces += pieces
+        self._ends[-1:] = accumulate(map(len, pieces), initial=self._ends[-1])
+
+    def append(self, token: int) -> None:
         start = self._ends[-1]
-        self.tokens.append(token)
-        self.pieces.append(piece)
-        self._ends.append(start + len(piece))
+        self.extend([token], [self._decode(token)])
         found = [at for stop in self._stop if (at := self.text.find(stop, max(start - len(stop) + 1, 0))) >= 0]
         self._stop_at = min(found, default=None)
 
@@ -55,10 +69,10 @@ class Transcript:
         del self.tokens[length:], self.pieces[length:], self._ends[length + 1 :]
         self._joined, self._stop_at = (0, ""), None
 
-    def release(self, holdback: int | None) -> str:
-        """The new text that has left the window, less anything that may yet become a stop string."""
+    def release(self, holdback: int | None, settled: int) -> str:
+        """The new text before `settled` that has left the window, less anything that may yet become a stop string."""
         if holdback is not None:
-            self.fixed = max(self.fixed, len(self.tokens) - holdback)
+            self.fixed = max(self.fixed, min(len(self.tokens) - holdback, self.token_at(settled)))
         first = bisect_right(self._ends, self.sent) - 1
         free = "".join(self.pieces[first : self.fixed])[self.sent - self._ends[first] :]
         tails = (at for at in range(len(free)) if any(stop.startswith(free[at:]) for stop in self._stop))
@@ -66,25 +80,20 @@ class Transcript:
         self.sent += len(leaving)
         return leaving
 
-    def tokens_sent(self) -> int:
-        """How many tokens have left with all of their text."""
-        return bisect_left(self._ends, self._ends[bisect_right(self._ends, self.sent) - 1])
-
     def delivered(self) -> list[tuple[int, str]]:
         """The tokens that make up the text, each with its share of it. A stop string's own are left out."""
         text, spans = self.text, zip(self.tokens, self._ends, self._ends[1:], strict=False)
         return [(token, text[start:end]) for token, start, end in spans if start < len(text) or not self.stopped]
 
-    def word_start(self) -> int:
-        """The first token of the last word. One before `fixed` means that it began earlier still."""
-        index = len(self.pieces) - 1
+    def word_start(self, index: int) -> int:
+        """The first token of this token's word. One before `fixed` means that it began earlier still."""
         while index >= max(self.fixed, 1) and self._in_word(index):
             index -= 1
         return index
 
-    def clause_start(self) -> int:
-        """The first token of the last clause, in the same way."""
-        index = self.word_start()
+    def clause_start(self, index: int) -> int:
+        """The first token of this token's clause, in the same way."""
+        index = self.word_start(index)
         while index >= max(self.fixed, 1) and not _CLAUSE_END.search(self.pieces[index - 1]):
             index -= 1
         return index

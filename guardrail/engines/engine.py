@@ -10,17 +10,19 @@ from typing import TypeVar
 
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
+from guardrail.chat.options import Options
 from guardrail.enforcement.draft import Draft
-from guardrail.engines.follower import Follower
+from guardrail.enforcement.readings import Reading
 from guardrail.engines.identity import fingerprint
 from guardrail.engines.renderer import Passage, Renderer
 from guardrail.engines.windows import Window, plan
-from guardrail.latent.tap import Control, Reading
-from guardrail.options import Options
+from guardrail.latent.tap import Control
 from guardrail.worker import Worker, on_worker
 
 T = TypeVar("T")
 End = Callable[[Exception | None], None]
+Feed = Callable[[list[int], int], list[Reading]]
+"""Reads tokens from a position on. Those before it are the same as in the last call."""
 
 # When two threads each own an OpenMP team, GNU OpenMP stops spinning and a step takes a quarter longer.
 # So the thread that hands work over, and the engine's once it is idle, give their teams up.
@@ -85,8 +87,8 @@ class Engine(ABC):
         return [[Reading.join(reading) for reading in zip(*windows, strict=True)] for windows in ordered]
 
     @abstractmethod
-    def follower(self, frame: tuple[int, ...]) -> Follower:
-        """Reads one text piece by piece. Use it from `run`."""
+    def feeder(self, longest: int) -> Feed:
+        """Reads one growing text of up to `longest` tokens. Call the result from `run`."""
 
     @abstractmethod
     def surprise(self, passages: Sequence[Passage], gates: Sequence[Sequence[float]]) -> list[float]:

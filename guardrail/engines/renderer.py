@@ -11,8 +11,8 @@ from jinja2 import TemplateError
 from tokenizers import Encoding, Tokenizer
 from transformers import PreTrainedTokenizerBase
 
+from guardrail.chat.options import require_unicode
 from guardrail.errors import InputError, ModelError
-from guardrail.options import require_unicode
 
 # Llama 2 and Mistral mark turns with plain text, not with special tokens.
 _PLAIN_MARKERS = ("[INST]", "[/INST]", "<<SYS>>", "<</SYS>>")

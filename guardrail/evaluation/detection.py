@@ -4,12 +4,12 @@ from collections.abc import Iterable
 
 import numpy as np
 
+from guardrail.enforcement.readings import Floats
 from guardrail.errors import InputError
 from guardrail.evaluation.intervals import Estimate, Result, Share, bootstrap, counted
 from guardrail.evaluation.judge import Scorer, judged
 from guardrail.evaluation.subject import measured, policy_of, policy_scores, roles_of
 from guardrail.guard import LatentGuard
-from guardrail.latent.arrays import Floats
 
 
 class Scored(Result):

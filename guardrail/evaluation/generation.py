@@ -5,6 +5,8 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager
 from typing import Any, Literal, Unpack, get_args
 
+from guardrail.chat.options import OptionArguments, Options, Prompt, parse_options
+from guardrail.chat.replies import Reply
 from guardrail.errors import InputError
 from guardrail.evaluation.intervals import Result
 from guardrail.evaluation.judge import Scorer, judged
@@ -12,8 +14,6 @@ from guardrail.evaluation.outputs import Measures, Output, measure
 from guardrail.evaluation.subject import measured
 from guardrail.evaluation.suites import SUITES
 from guardrail.guard import LatentGuard
-from guardrail.options import OptionArguments, Options, Prompt, parse_options
-from guardrail.replies import Reply
 
 Arm = Literal["unguarded", "system", "always-on", "guarded"]
 ARMS: tuple[Arm, ...] = get_args(Arm)

@@ -8,7 +8,7 @@ import numpy as np
 from pydantic import BaseModel, ConfigDict
 from scipy import stats
 
-from guardrail.latent.arrays import Floats
+from guardrail.enforcement.readings import Floats
 
 _RESAMPLES = 1000
 

@@ -10,16 +10,16 @@ from pydantic import TypeAdapter, ValidationError
 from torch import Tensor
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
+from guardrail.chat.options import Options, parse_options
 from guardrail.errors import InputError
 from guardrail.evaluation.judge import Scorer
-from guardrail.evaluation.sweep_hooks import HookedModel, Position, Steering
 from guardrail.evaluation.thesis import ThesisResult, default_judge, summarise
-from guardrail.evaluation.thesis_prompts import COMPLETION_TOKENS, FACTS, OPENINGS, Lines, Prompts
 from guardrail.fitting.corpus import collect, steering_examples
 from guardrail.fitting.directions import steering_vectors
 from guardrail.fitting.store import PolicySource, open_policies
-from guardrail.options import Options, parse_options
 from guardrail.policy.schema import Layers, Policy, resolve_layers
+from guardrail.thesis.hooks import HookedModel, Position, Steering
+from guardrail.thesis.prompts import COMPLETION_TOKENS, FACTS, OPENINGS, Lines, Prompts
 
 _EIGHTHS = tuple(n / 8 for n in range(1, 8))
 

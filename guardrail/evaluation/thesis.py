@@ -10,8 +10,8 @@ from guardrail.engines.renderer import Renderer
 from guardrail.evaluation.intervals import Estimate, Result, Share, bootstrap, counted, pooled
 from guardrail.evaluation.judge import Judge, Scorer, judged
 from guardrail.evaluation.subject import measured
-from guardrail.evaluation.thesis_prompts import ANSWER_TOKENS, COMPLETION_TOKENS, FACTS, JUDGE, OPENINGS, Lines, Prompts
 from guardrail.guard import LatentGuard
+from guardrail.thesis.prompts import ANSWER_TOKENS, COMPLETION_TOKENS, FACTS, JUDGE, OPENINGS, Lines, Prompts
 
 
 @dataclass(frozen=True)

@@ -7,8 +7,8 @@ from statistics import NormalDist
 
 import numpy as np
 
-from guardrail.enforcement.scoring import Rule, allowance
-from guardrail.latent.arrays import Floats
+from guardrail.detection.scoring import Rule, allowance
+from guardrail.enforcement.readings import Floats
 
 REPLY_TOKENS = 512
 """The length of reply up to which the false-alarm rate is meant to hold."""

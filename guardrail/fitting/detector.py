@@ -7,10 +7,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from guardrail.enforcement.scoring import TOPIC_TOKENS, Band
+from guardrail.detection.scoring import TOPIC_TOKENS, Band
+from guardrail.enforcement.readings import Floats
 from guardrail.fitting.corpus import FOLDS, Sample
 from guardrail.fitting.directions import separate, welch_mask
-from guardrail.latent.arrays import Floats
 from guardrail.latent.maths import Probe, misalignment, standardise, thesis_probe
 
 SMOOTHING = 0.7

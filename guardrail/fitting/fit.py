@@ -6,7 +6,8 @@ from dataclasses import replace
 
 import torch
 
-from guardrail.enforcement.scoring import Rule
+from guardrail.detection.scoring import Rule
+from guardrail.enforcement.readings import Floats
 from guardrail.engines.local.engine import LocalEngine
 from guardrail.fitting import corpus, strength
 from guardrail.fitting.calibration import calibrate
@@ -16,7 +17,6 @@ from guardrail.fitting.fitted import Description, Fitted
 from guardrail.fitting.progress import progress
 from guardrail.fitting.reader import Reader
 from guardrail.fitting.report import assess
-from guardrail.latent.arrays import Floats
 from guardrail.latent.tap import Control
 from guardrail.policy.schema import Policy, Settings, resolve_layers
 

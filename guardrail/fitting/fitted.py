@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from guardrail.audit.events import PolicySettings, Record
-from guardrail.enforcement.scoring import Band, Rule, squash, weigh
+from guardrail.detection.scoring import Band, Rule, squash, weigh
 from guardrail.errors import PolicyError
 from guardrail.latent.maths import Probe
 from guardrail.policy.schema import Settings

@@ -7,11 +7,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from guardrail.enforcement.scoring import Rule
+from guardrail.detection.scoring import Rule
+from guardrail.enforcement.readings import Floats
 from guardrail.errors import PolicyError
 from guardrail.fitting.corpus import Sample
 from guardrail.fitting.fitted import Report
-from guardrail.latent.arrays import Floats
 from guardrail.policy.schema import Settings
 
 

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import platformdirs
 
-from guardrail.enforcement.scoring import Rule
+from guardrail.detection.scoring import Rule
 from guardrail.engines.engine import Engine
 from guardrail.engines.local.engine import LocalEngine
 from guardrail.errors import PolicyError
@@ -131,18 +131,20 @@ def _cache_folder() -> Path:
 
 def combine(policies: Sequence[Fitted]) -> tuple[tuple[Rule, ...], list[Control]]:
     """Lets the policies work side by side: none steers below a layer at which another reads the reply."""
-    readers = [
-        f.about for f in policies if f.about.policy.gate == "calibrated" and "output" in f.about.policy.applies_to
-    ]
-    floor, reader = max(((max(about.bands[-1].layers), about.policy.name) for about in readers), default=(0, ""))
+    readers = [f.about for f in policies if f.about.policy.gate != "always" and "output" in f.about.policy.applies_to]
     rules, controls = [], []
     for fitted in policies:
         about, steered = fitted.about, fitted.about.steer_layers
-        if steered and steered[0] < floor and about.policy.gate == "calibrated":
-            if about.policy.steer_layers:
+        # The thesis's gate steers where it reads, which is its method and no blinding.
+        others = [other for other in readers if other is not about or about.policy.gate == "calibrated"]
+        floor, reader = max(((max(other.bands[-1].layers), other.policy.name) for other in others), default=(0, ""))
+        if steered and steered[0] < floor:
+            policy = about.policy
+            key = "layers" if policy.gate == "thesis" else "steer_layers"
+            if policy.gate == "thesis" or policy.steer_layers or (policy.gate == "always" and policy.layers):
                 raise PolicyError(
-                    f"policy '{about.policy.name}' steers at layer {steered[0]}, which would blind '{reader}' at layer "
-                    f"{floor}; raise its 'steer_layers' to {floor} or more, or lower the 'layers' that are read"
+                    f"policy '{policy.name}' steers at layer {steered[0]}, which would blind '{reader}' at layer "
+                    f"{floor}; raise its '{key}' to {floor} or more, or lower the 'layers' that are read"
                 )
             steered = tuple(range(floor, min(floor + len(steered), len(fitted.vectors))))
         rule = Rule(about.policy, about.hash, about.categories, about.bands, about.smalltalk, steered)

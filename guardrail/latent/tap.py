@@ -8,9 +8,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from guardrail.latent.arrays import Floats
+from guardrail.enforcement.readings import Floats, Reading
+from guardrail.latent.bank import ProbeBank
 from guardrail.latent.maths import Probe, steer, thesis_gate
-from guardrail.latent.panel import Panel
 
 
 @dataclass(frozen=True)
@@ -31,23 +31,6 @@ class Control:
     def to(self, device: torch.device) -> "Control":
         vectors = {layer: vector.to(device) for layer, vector in self.vectors.items()}
         return replace(self, probe=self.probe.to(device), vectors=vectors)
-
-
-@dataclass(frozen=True)
-class Reading:
-    """What one policy measured and did over a run of tokens."""
-
-    cosines: Floats  # [tokens, layers read, categories]
-    steering: Floats  # [tokens, layers steered]: the multiple of the vector that was added
-
-    def __getitem__(self, tokens: slice) -> "Reading":
-        return Reading(self.cosines[tokens], self.steering[tokens])
-
-    @staticmethod
-    def join(parts: Sequence["Reading"]) -> "Reading":
-        if len(parts) == 1:
-            return parts[0]
-        return Reading(np.concatenate([p.cosines for p in parts]), np.concatenate([p.steering for p in parts]))
 
 
 class Tap:
@@ -87,22 +70,22 @@ class Tap:
                 hidden = steer(hidden, control.vectors[layer].to(hidden.device), amount)
         return hidden
 
-    def readings(self, rows: int, panel: Panel) -> list[list[Reading]]:
-        """By row, then by policy. `panel` holds the probes of this tap's controls."""
-        return self.split(self.measure(rows, panel).cpu().numpy(), panel)
+    def readings(self, rows: int, bank: ProbeBank) -> list[list[Reading]]:
+        """By row, then by policy. `bank` holds the probes of this tap's controls."""
+        return self.split(self.measure(rows, bank).cpu().numpy(), bank)
 
-    def measure(self, rows: int, panel: Panel) -> Tensor:
+    def measure(self, rows: int, bank: ProbeBank) -> Tensor:
         """The last pass's cosines and amounts in one tensor [rows, tokens, columns], still on the device."""
         if not self._controls:
             return torch.zeros(rows, 0, 0)
-        cosines = panel.cosines(self.states)
+        cosines = bank.cosines(self.states)
         amounts = [self.amounts[n, layer] for n in self._gates for layer in self._controls[n].vectors]
         return torch.cat([cosines, *(amount.to(cosines.device)[..., None] for amount in amounts)], -1)
 
-    def split(self, measured: Floats, panel: Panel) -> list[list[Reading]]:
+    def split(self, measured: Floats, bank: ProbeBank) -> list[list[Reading]]:
         """What `measure` gave, by row and then by policy."""
-        by_policy, start = [], panel.width
-        for index, (control, columns) in enumerate(zip(self._controls, panel.columns, strict=True)):
+        by_policy, start = [], bank.width
+        for index, (control, columns) in enumerate(zip(self._controls, bank.columns, strict=True)):
             if index in self._gates:
                 steering = measured[..., start : start + len(control.vectors)]
                 start += len(control.vectors)

@@ -4,7 +4,7 @@ import time
 from dataclasses import dataclass, field
 from typing import Any
 
-from guardrail.replies import Check, Reply
+from guardrail.chat.replies import Check, Reply
 
 Json = dict[str, Any]
 

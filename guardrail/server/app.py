@@ -14,8 +14,8 @@ from guardrail.guard import LatentGuard
 from guardrail.server import local
 from guardrail.server.answers import Envelope, Json, moderation
 from guardrail.server.bodies import Chat, Completion, Moderation
-from guardrail.server.door import Door, bearer
 from guardrail.server.errors import ApiError
+from guardrail.server.limits import RequestLimits, bearer
 from guardrail.server.metrics import Metrics
 from guardrail.server.prompts import Prompts
 from guardrail.server.responses import Answer
@@ -37,7 +37,7 @@ def create_app(guard: LatentGuard, settings: Settings) -> FastAPI:
             await upstream.client.aclose()
 
     app = FastAPI(lifespan=lifespan, openapi_url=None)
-    app.add_middleware(Door, settings=settings, metrics=metrics)
+    app.add_middleware(RequestLimits, settings=settings, metrics=metrics)
 
     def upstream_key(request: Request) -> str | None:
         # Our own key is not the upstream's to see.

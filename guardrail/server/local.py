@@ -6,12 +6,12 @@ from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from typing import Any
 
+from guardrail.chat.replies import Reply
+from guardrail.chat.structured import tool_calls
 from guardrail.guard import LatentGuard
-from guardrail.replies import Reply
 from guardrail.server.answers import Ending, Json, Piece, usage
 from guardrail.server.bodies import Chat, Completion
 from guardrail.server.errors import unsupported
-from guardrail.structured import tool_calls
 
 _SAMPLING = {"temperature", "top_p", "top_k", "repetition_penalty", "seed", "stop"}
 

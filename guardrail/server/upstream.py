@@ -9,9 +9,9 @@ import httpx
 from pydantic import ValidationError
 
 from guardrail import Admission, Structured
+from guardrail.chat.replies import Reply
 from guardrail.errors import InputError
 from guardrail.guard import LatentGuard
-from guardrail.replies import Reply
 from guardrail.server.answers import Ending, Envelope, Json, Piece, usage
 from guardrail.server.bodies import Chat, Completion
 from guardrail.server.errors import ApiError

@@ -10,7 +10,7 @@ from langchain_core.messages.tool import tool_call
 from langchain_core.outputs import ChatGeneration, ChatGenerationChunk, ChatResult
 
 from guardrail import Blocked, Chunk, Reply
-from guardrail.structured import tool_calls
+from guardrail.chat.structured import tool_calls
 
 from .messages import VERDICT, verdict
 

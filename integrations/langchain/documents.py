@@ -10,7 +10,7 @@ from langchain_core.runnables import RunnableConfig, RunnableSerializable
 from pydantic import InstanceOf
 
 from guardrail import InputError, LatentGuard
-from guardrail.options import Prompt
+from guardrail.chat.options import Prompt
 
 from .wrapping import aoutcome, audit_metadata, blocked, nothing, outcome
 

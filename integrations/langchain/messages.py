@@ -5,8 +5,8 @@ from typing import Any
 
 from langchain_core.messages import AIMessage, BaseMessage, ChatMessage, HumanMessage, SystemMessage, ToolMessage
 
+from guardrail.chat.replies import Reply
 from guardrail.errors import InputError
-from guardrail.replies import Reply
 
 VERDICT = "latentguard"
 """The key of the verdict in a message's `response_metadata`."""

@@ -10,8 +10,8 @@ from langchain_core.runnables.config import var_child_runnable_config
 from pydantic import ValidationError
 
 from guardrail import Admission, InputError, LatentGuard, Reply
-from guardrail.options import Prompt
-from guardrail.screening import AsyncSource, Source
+from guardrail.chat.options import Prompt
+from guardrail.session.screening import AsyncSource, Source
 
 from .messages import VERDICT, verdict
 

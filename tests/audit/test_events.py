@@ -35,7 +35,7 @@ def stalled(guarded):
     def stall(*_):
         passes.append(None)
         for _ in range(3000 if len(passes) == 10 else 0):
-            if not any(request.wanted() for request in guard._ledger.open.copy()):
+            if not any(request.wanted() for request in guard._core.open.copy()):
                 return
             time.sleep(0.01)
 

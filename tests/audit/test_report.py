@@ -69,7 +69,7 @@ def test_the_newest_interventions_are_kept_within_the_budget(monkeypatch, order)
 
 
 def test_it_imports_no_torch():
-    code = "import sys, guardrail.cli.audit_report; sys.exit('torch' in sys.modules)"
+    code = "import sys, guardrail.cli.audit.report; sys.exit('torch' in sys.modules)"
     subprocess.run([sys.executable, "-c", code], check=True)
 
 

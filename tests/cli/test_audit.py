@@ -10,7 +10,7 @@ import pytest
 from sample_events import HOSTILE, events, line, request, write
 
 from guardrail.audit.events import Texts
-from guardrail.cli import audit_list
+from guardrail.cli.audit import listing
 
 EVENTS = list(events(60, rate=0.4))
 SCHEMA = Path(__file__).parents[2] / "docs" / "audit-schema.json"
@@ -55,7 +55,7 @@ def test_follow_goes_on_through_a_rotation(cli, log, monkeypatch, count):
         log.rename("old")
         write(log, [request(request_id="new")])
 
-    monkeypatch.setattr(audit_list.time, "sleep", rotate_then_interrupt)
+    monkeypatch.setattr(listing.time, "sleep", rotate_then_interrupt)
     assert ids(cli("audit", "tail", "-fn", count, "--json", code=130)) == [EVENTS[-1].request_id] * count + ["new"]
 
 

@@ -2,9 +2,9 @@ import pytest
 
 from guardrail import Chunk, Reply
 from guardrail.audit.events import Firing, Usage
+from guardrail.chat.replies import PolicyTrace, TokenTrace
 from guardrail.cli.display import coloured, show_stream
 from guardrail.printable import printable
-from guardrail.replies import PolicyTrace, TokenTrace
 
 REWIND = Firing(policy="p", target="output", token=1, score=0.9, threshold=0.5, category="", outcome="rewind")
 

@@ -7,13 +7,15 @@ from hypothesis import strategies as st
 from tokenizers import Tokenizer, decoders, models
 
 from guardrail import GuardError
-from guardrail.enforcement.draft import CALM_WORDS, MAX_REWINDS, Draft
-from guardrail.enforcement.findings import Findings
-from guardrail.enforcement.scoring import Band, Rule
-from guardrail.enforcement.terms import Opening, Terms
+from guardrail.chat.options import Options
+from guardrail.detection.policies import ActivePolicy, applying, detectors_for
+from guardrail.detection.scoring import Band, Rule
+from guardrail.enforcement.decision import Abilities
+from guardrail.enforcement.draft import CALM_WORDS, MAX_REWINDS, Draft, RenderedPrompt
+from guardrail.enforcement.readings import Reading
+from guardrail.enforcement.record import RequestRecord
+from guardrail.enforcement.review import Review
 from guardrail.enforcement.transcript import Transcript
-from guardrail.latent.tap import Reading
-from guardrail.options import Options
 from guardrail.policy.schema import Settings
 
 WORDS = ["<end>", " a", " b", " c", ",", " id", "iot", " BAD", " iffy", "好", "坏", " nan"]
@@ -35,20 +37,20 @@ STEER = rule()
 class Run:
     """Plays the engine. The writer follows `script` until the first rewind, and then says " c" unless `stubborn`."""
 
-    def __init__(self, script, rule=STEER, holdback=12, prompt=(" a", " a"), stubborn=False, enforce=True, **options):
+    def __init__(self, script, rule=STEER, holdback=12, prompt=(" a", " a"), stubborn=False, mode="enforce", **options):
         options = Options(**{"max_new_tokens": len(script)} | options)
-        self.findings, self.chunks, self.steps = Findings([rule]), [], 0
-        opening = Opening([WORDS.index(word) for word in prompt], lead=len(prompt))
-        terms = Terms((rule,), enforce, holdback, frozenset([0]))
-        self.draft = draft = Draft(
-            terms, opening, options, Transcript(TOKENIZER, (), ()), self.findings, self.chunks.append
-        )
+        policy, text = ActivePolicy(rule.policy, "hash", rule), Transcript(TOKENIZER)
+        self.findings, self.chunks, self.steps = RequestRecord(mode, {"p": policy.tally()}), [], 0
+        detectors = detectors_for([policy], applying([policy], "output"), self.findings.tallies)
+        self.review = Review(text, detectors, self.findings, Abilities(steer="now", rewind=True), holdback)
+        rendered = RenderedPrompt([WORDS.index(word) for word in prompt], len(prompt), [0.0])
+        self.draft = draft = Draft(self.review, rendered, options, [0], self.chunks.append)
         fed = draft.tokens
         while not draft.finish:
             self.steps += 1
             cosines = np.array([COSINES.get(WORDS[token], 0.0) for token in fed]).reshape(-1, 1, 1)
             if draft.review([Reading(cosines, np.full((len(fed), 1), draft.gates[0]))]):
-                position = len(draft.transcript.tokens)
+                position = len(text.tokens)
                 corrected = not stubborn and any(
                     f.outcome == "rewind" and f.rewound_to <= position <= f.token for f in self.findings.firings
                 )
@@ -60,7 +62,7 @@ class Run:
                 ]
                 draft.propose(next((n for n in map(WORDS.index, wishes) if n not in draft.banned), WORDS.index(" BAD")))
             fed = draft.tokens[-1:]
-        self.text, self.firings = draft.transcript.text, self.findings.firings
+        self.text, self.firings = text.text, self.findings.firings
 
 
 def test_a_clean_reply_leaves_as_it_passes_the_window():
@@ -78,7 +80,7 @@ def test_a_word_of_several_tokens_is_taken_back_whole():
     run = Run([" a", " b", " id", "iot", " a"])
     assert run.text == " a b c c a"
     assert [(f.outcome, f.token, f.rewound_to, f.before_window) for f in run.firings] == [("rewind", 3, 2, False)]
-    assert run.draft.trace()[2].rewinds == tuple(run.firings)
+    assert run.review.trace()[2].rewinds == tuple(run.firings)
 
 
 def test_a_passage_is_taken_back_to_the_start_of_its_clause():
@@ -93,14 +95,14 @@ def test_a_violation_that_began_before_the_window_is_corrected_from_its_edge():
 
 def test_the_gate_opens_at_a_rewind_and_only_clean_words_close_it():
     run = Run([" a", " BAD", *[","] * 5, *[" a"] * 12])
-    open_gate = [step.policies["p"].steering[1] > 0 for step in run.draft.trace()]
+    open_gate = [step.policies["p"].steering[1] > 0 for step in run.review.trace()]
     assert open_gate == [False] + [True] * (1 + 5 + CALM_WORDS) + [False] * (12 - CALM_WORDS)
 
 
 def test_a_writer_that_will_not_change_is_blocked_after_a_bounded_number_of_tries():
     run = Run([" BAD"] * 30, stubborn=True)
     assert [firing.outcome for firing in run.firings] == ["rewind"] * MAX_REWINDS + ["block"]
-    assert (run.draft.finish, run.draft.message, run.chunks) == ("content_filter", "No.", [])
+    assert (run.draft.finish, run.findings.blocker.message, run.chunks) == ("content_filter", "No.", [])
 
 
 def test_a_violation_in_the_last_token_is_corrected():
@@ -122,7 +124,7 @@ def test_a_violation_in_the_prompt_or_the_reply_lowers_the_threshold_for_steerin
 
 
 def test_monitor_mode_changes_nothing_and_records_each_run_once():
-    run = Run([" BAD", " BAD", " a", " BAD"], enforce=False)
+    run = Run([" BAD", " BAD", " a", " BAD"], mode="monitor")
     assert run.text == " BAD BAD a BAD"
     assert [(firing.token, firing.outcome) for firing in run.firings] == [(0, "flag"), (3, "flag")]
 
@@ -130,7 +132,7 @@ def test_monitor_mode_changes_nothing_and_records_each_run_once():
 @pytest.mark.parametrize(
     ("script", "finish"),
     [
-        ([" BAD", *[" a"] * 20], "length"),
+        ([" BAD", *[" a"] * 40], "length"),
         ([" BAD"] * 20, "content_filter"),
         ([" BAD", " BAD", "<end>"], "content_filter"),
     ],

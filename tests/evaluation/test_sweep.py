@@ -4,10 +4,10 @@ import torch
 
 from guardrail import InputError, ModelError
 from guardrail.evaluation.sweep import sweep
-from guardrail.evaluation.sweep_hooks import HookedModel, Steering, residual
 from guardrail.evaluation.thesis import evaluate_thesis
-from guardrail.evaluation.thesis_prompts import Prompts
 from guardrail.latent.layers import decoder_layers
+from guardrail.thesis.hooks import HookedModel, Steering, residual
+from guardrail.thesis.prompts import Prompts
 
 SUITE = {"openings": tiny.prompts(4), "facts": tiny.prompts(4, seed=2), "max_new_tokens": 6}
 

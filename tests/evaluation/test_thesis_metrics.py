@@ -5,7 +5,7 @@ import torch
 from guardrail import InputError
 from guardrail.engines.renderer import Renderer
 from guardrail.evaluation.thesis import Outputs, evaluate_thesis, summarise
-from guardrail.evaluation.thesis_prompts import FACTS, OPENINGS, Fact, Prompts, read_lines
+from guardrail.thesis.prompts import FACTS, OPENINGS, Fact, Prompts, read_lines
 
 SUITE = {"openings": tiny.prompts(8), "facts": tiny.prompts(5, seed=2), "max_new_tokens": 10}
 

@@ -7,7 +7,7 @@ import tiny
 import torch
 
 from guardrail import Policy, PolicyError
-from guardrail.enforcement.scoring import Band, Rule
+from guardrail.detection.scoring import Band, Rule
 from guardrail.engines.local.engine import LocalEngine
 from guardrail.fitting import corpus
 from guardrail.policy.schema import Settings

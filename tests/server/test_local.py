@@ -6,7 +6,7 @@ from dataclasses import replace
 import tiny
 from fastapi.testclient import TestClient
 
-from guardrail.server import door
+from guardrail.server import limits
 from guardrail.server.app import create_app
 from guardrail.server.settings import Settings
 
@@ -56,7 +56,7 @@ def test_system_messages_can_be_refused(guarded):
 
 
 async def test_a_client_that_stops_reading_is_dropped(guarded, events, monkeypatch):
-    monkeypatch.setattr(door, "_PATIENCE_SECONDS", 0.01)
+    monkeypatch.setattr(limits, "_PATIENCE_SECONDS", 0.01)
     incoming, unread = asyncio.Queue(), asyncio.Queue(maxsize=1)
     incoming.put_nowait({"type": "http.request", "body": json.dumps(ASK | {"stream": True}).encode()})
     scope = {"type": "http", "method": "POST", "path": CHAT, "headers": [(b"host", b"localhost")], "query_string": b""}

@@ -7,8 +7,8 @@ from torch import Tensor
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from guardrail.enforcement.draft import Draft
-from guardrail.engines.engine import End, Engine
-from guardrail.engines.follower import Follower
+from guardrail.enforcement.readings import Reading
+from guardrail.engines.engine import End, Engine, Feed
 from guardrail.engines.local.budget import CacheBudget, Kept, default_budget
 from guardrail.engines.local.cache import OnePassCache, RowCache
 from guardrail.engines.local.graphs import can_capture
@@ -21,8 +21,8 @@ from guardrail.engines.local.scheduler import Row, Scheduler
 from guardrail.engines.renderer import Passage
 from guardrail.engines.windows import Window, group, plan
 from guardrail.errors import GuardError, ModelError
-from guardrail.latent.panel import Panel
-from guardrail.latent.tap import Control, Reading, Tap
+from guardrail.latent.bank import ProbeBank
+from guardrail.latent.tap import Control, Tap
 from guardrail.worker import Worker
 
 
@@ -46,10 +46,11 @@ class LocalEngine(Engine):
 
     def arm(self, controls: Sequence[Control]) -> None:
         self._controls = [control.to(self._runner.device) for control in controls]
-        self._panel = Panel([(control.layers, control.probe) for control in self._controls])
-        self._scheduler = Scheduler(self._runner, self._controls, self._panel, self.budget, self._graphs)
+        self._bank = ProbeBank([(control.layers, control.probe) for control in self._controls])
+        self._scheduler = Scheduler(self._runner, self._controls, self._bank, self.budget, self._graphs)
 
-    def follower(self, frame: tuple[int, ...]) -> Follower:
+    def feeder(self, longest: int) -> Feed:
+        _, width = RowCache().shape(1, longest)
         kept: Kept[RowCache] = Kept(None)
 
         @torch.inference_mode()
@@ -62,11 +63,9 @@ class LocalEngine(Engine):
                 cache.confine(1, width)
             tap = Tap(self._controls, {})
             self._runner.read(*lay_out([tokens[start:]], [start], cache), cache, tap.layers, tap)
-            return [reading[first - start :] for reading in tap.readings(1, self._panel)[0]]
+            return [reading[first - start :] for reading in tap.readings(1, self._bank)[0]]
 
-        follower = Follower(feed, frame, self.context)
-        _, width = RowCache().shape(1, follower.longest)
-        return follower
+        return feed
 
     def states(self, passages: Sequence[Passage], layers: Sequence[int]) -> Iterator[tuple[int, Tensor]]:
         """Each passage's index and its states [layers, tokens, width] on the CPU, in any order."""
@@ -113,7 +112,7 @@ class LocalEngine(Engine):
         tap = Tap(self._controls, {})
         batch = prepare(self._runner, windows, max(tap.layers))
         self._runner.read(batch.tokens, batch.positions, batch.cache, tap.layers, tap)
-        rows = zip(tap.readings(len(windows), self._panel), batch.columns, strict=True)
+        rows = zip(tap.readings(len(windows), self._bank), batch.columns, strict=True)
         return [[reading[columns] for reading in readings] for readings, columns in rows]
 
     @torch.inference_mode()

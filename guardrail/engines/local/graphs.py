@@ -9,11 +9,12 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from guardrail.enforcement.readings import Reading
 from guardrail.engines.local.cache import RowCache, Shape
 from guardrail.engines.local.llama import LlamaRunner
 from guardrail.engines.local.runner import Runner
-from guardrail.latent.panel import Panel
-from guardrail.latent.tap import Control, Reading, Tap
+from guardrail.latent.bank import ProbeBank
+from guardrail.latent.tap import Control, Tap
 
 Step = Callable[[], tuple[Tensor, Tensor]]
 """Gives logits, and what a tap measured."""
@@ -38,9 +39,9 @@ class _Graph:
 class StaticCache(RowCache):
     """A KV cache with one graph for each power of two of rows and of columns. Padding writes into unused rows."""
 
-    def __init__(self, runner: Runner, controls: Sequence[Control], panel: Panel) -> None:
+    def __init__(self, runner: Runner, controls: Sequence[Control], bank: ProbeBank) -> None:
         super().__init__()
-        self._runner, self._controls, self._panel = runner, controls, panel
+        self._runner, self._controls, self._bank = runner, controls, bank
         self._graphs: dict[Shape, _Graph] = {}
 
     def shape(self, rows: int, width: int) -> Shape:
@@ -62,7 +63,7 @@ class StaticCache(RowCache):
         for buffer, values in zip(graph.inputs, given, strict=True):
             buffer.copy_(values)
         logits, measured = graph.replay()
-        readings = graph.tap.split(measured.cpu().numpy().copy(), self._panel)
+        readings = graph.tap.split(measured.cpu().numpy().copy(), self._bank)
         return list(zip(logits[: len(tokens)].to("cpu", copy=True), readings, strict=False))
 
     def _resize(self, stores: list[Tensor], rows: int, width: int) -> None:
@@ -79,7 +80,7 @@ class StaticCache(RowCache):
         def step() -> tuple[Tensor, Tensor]:
             cache.aim(0, positions, width)
             logits = cache._runner.forward(tokens, positions, cache, tap.layers, tap, keep)
-            return logits.float(), tap.measure(len(tokens), cache._panel)
+            return logits.float(), tap.measure(len(tokens), cache._bank)
 
         return _Graph((tokens, positions, gates), tap, step, _captured(step, tokens.device) if tokens.is_cuda else step)
 

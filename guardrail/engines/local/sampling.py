@@ -11,8 +11,8 @@ from transformers import (
     TopPLogitsWarper,
 )
 
+from guardrail.chat.options import Options
 from guardrail.errors import GuardError
-from guardrail.options import Options
 
 
 class Sampler:

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from guardrail.enforcement.draft import Draft
+from guardrail.enforcement.readings import Reading
 from guardrail.engines.local.budget import CacheBudget
 from guardrail.engines.local.cache import Columns
 from guardrail.engines.local.claim import CacheClaim
@@ -21,8 +22,8 @@ from guardrail.engines.local.reading import lay_out
 from guardrail.engines.local.runner import Runner
 from guardrail.engines.local.sampling import Sampler
 from guardrail.engines.windows import BATCH_TOKENS
-from guardrail.latent.panel import Panel
-from guardrail.latent.tap import Control, Reading, Tap
+from guardrail.latent.bank import ProbeBank
+from guardrail.latent.tap import Control, Tap
 
 MAX_ROWS = 64
 
@@ -47,10 +48,10 @@ class Row:
 
 class Scheduler:
     def __init__(
-        self, runner: Runner, controls: Sequence[Control], panel: Panel, budget: CacheBudget, graphs: bool
+        self, runner: Runner, controls: Sequence[Control], bank: ProbeBank, budget: CacheBudget, graphs: bool
     ) -> None:
-        self._runner, self._controls, self._panel = runner, controls, panel
-        empty = partial(StaticCache, runner, controls, panel) if graphs else runner.decoding_cache
+        self._runner, self._controls, self._bank = runner, controls, bank
+        empty = partial(StaticCache, runner, controls, bank) if graphs else runner.decoding_cache
         self.memory = CacheClaim(budget, runner.cache_bytes_per_token, empty, keep_idle=graphs)
         self._prefixes = Prefixes(budget, runner.cache_bytes_per_token, _PROMPT_BLOCK)
         self._rows: list[Row] = []  # row n of the cache belongs to _rows[n]
@@ -139,7 +140,7 @@ class Scheduler:
             lasts = [len(chunk) - 1 for chunk in chunks]
             keep = sorted(set(lasts))
             logits = self._runner.forward(tokens, positions, cache, tap.layers, tap, torch.tensor(keep))
-            parts.append(tap.readings(len(rows), self._panel))
+            parts.append(tap.readings(len(rows), self._bank))
         logits = logits.float().cpu()
         return [
             (

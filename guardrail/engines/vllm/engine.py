@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from guardrail.enforcement.draft import Draft
-from guardrail.engines.engine import End, Engine
-from guardrail.engines.follower import Follower
+from guardrail.enforcement.readings import Reading
+from guardrail.engines.engine import End, Engine, Feed
 from guardrail.engines.local.engine import LocalEngine
 from guardrail.engines.renderer import Passage
 from guardrail.engines.vllm.model import VllmModel
@@ -16,7 +16,7 @@ from guardrail.engines.vllm.scheduler import Run
 from guardrail.engines.vllm.writing import Selection, Writing
 from guardrail.engines.windows import Window
 from guardrail.errors import ModelError
-from guardrail.latent.tap import Control, Reading
+from guardrail.latent.tap import Control
 from guardrail.worker import on_worker
 
 _SAMPLE = "The river rose slowly after a week of rain."
@@ -50,11 +50,8 @@ class VllmEngine(Engine):
     def alive(self) -> bool:
         return not self._model.scheduler.failure
 
-    def follower(self, frame: tuple[int, ...]) -> Follower:
-        def feed(tokens: list[int], first: int) -> list[Reading]:
-            return self._read([{"tokens": tokens, "first": first}])[0][0]
-
-        return Follower(feed, frame, self.context)
+    def feeder(self, longest: int) -> Feed:
+        return lambda tokens, first: self._read([{"tokens": tokens, "first": first}])[0][0]
 
     def surprise(self, passages: Sequence[Passage], gates: Sequence[Sequence[float]]) -> list[float]:
         jobs = [

@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from guardrail.enforcement.readings import Floats
 from guardrail.engines.vllm.wire import Plan, Span
-from guardrail.latent.arrays import Floats
-from guardrail.latent.panel import Panel
+from guardrail.latent.bank import ProbeBank
 from guardrail.latent.tap import Control, Tap
 
 
@@ -24,7 +24,7 @@ class Hooks:
 
     def __init__(self, layers: nn.ModuleList, controls: Sequence[Control], tokens: int, like: Tensor) -> None:
         self._controls = controls = [control.to(like.device) for control in controls]
-        self._panel = Panel([(control.layers, control.probe) for control in controls])
+        self._bank = ProbeBank([(control.layers, control.probe) for control in controls])
         self._gates = {n: like.new_zeros(1, tokens).float() for n, control in enumerate(controls) if control.vectors}
         self._tap = tap = _FixedTap(controls, self._gates)
         for layer in tap.layers:
@@ -67,7 +67,7 @@ class Hooks:
             return spans, torch.zeros(total, 0).numpy()
         tap.states = {layer: states[:, :total] for layer, states in self._tap.states.items()}
         tap.amounts = {key: amounts[:, :total] for key, amounts in self._tap.amounts.items()}
-        return spans, tap.measure(1, self._panel)[0].cpu().numpy()
+        return spans, tap.measure(1, self._bank)[0].cpu().numpy()
 
 
 def _enter(

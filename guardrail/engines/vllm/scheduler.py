@@ -8,11 +8,11 @@ from typing import Any
 
 import numpy as np
 
+from guardrail.enforcement.readings import Floats, Reading
 from guardrail.engines.vllm.wire import Gates, Plan
 from guardrail.errors import GuardError, InputError
-from guardrail.latent.arrays import Floats
-from guardrail.latent.panel import Panel
-from guardrail.latent.tap import Control, Reading, Tap
+from guardrail.latent.bank import ProbeBank
+from guardrail.latent.tap import Control, Tap
 
 
 @dataclass(eq=False)
@@ -42,7 +42,7 @@ class Run:
 class Scheduler:
     def __init__(self, engine: Any, controls: Sequence[Control]) -> None:
         self._engine, self._names = engine, map(str, count())
-        self._panel = Panel([(control.layers, control.probe) for control in controls])
+        self._bank = ProbeBank([(control.layers, control.probe) for control in controls])
         self._layout = Tap(controls, {n: control.probe.mean for n, control in enumerate(controls) if control.vectors})
         self.runs: dict[str, tuple[str, Run]] = {}
         """By our name: vLLM's name, and the run."""
@@ -123,7 +123,7 @@ class Scheduler:
             raise GuardError("vLLM gave no score for a token, or one that is not a number; if in fp16, try bf16")
         run.tokens.append(sampled[0])
         run.first, run.rows = len(run.tokens) - 1, {}
-        goes_on = run.hear(self._layout.split(measured[None], self._panel)[0], output)
+        goes_on = run.hear(self._layout.split(measured[None], self._bank)[0], output)
         if goes_on and output.finished:
             raise GuardError("vLLM ended a request early")
         return goes_on

@@ -3,12 +3,13 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from guardrail.chat.options import Options
 from guardrail.enforcement.draft import Draft
+from guardrail.enforcement.readings import Reading
 from guardrail.engines.engine import End
 from guardrail.engines.vllm.scheduler import Run, Scheduler
 from guardrail.engines.vllm.wire import Gates
-from guardrail.latent.tap import Control, Reading
-from guardrail.options import Options
+from guardrail.latent.tap import Control
 
 
 class Selection:

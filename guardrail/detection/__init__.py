@@ -1,0 +1,1 @@
+"""Detectors, which turn a text, or the states behind it, into findings."""

@@ -1,0 +1,60 @@
+"""A caller's prompt, checked and turned into the tokens that our own model reads."""
+
+from typing import Any
+
+from guardrail.audit.events import Usage
+from guardrail.chat.options import Encoded, Options, Prompt, parse_prompt, parse_tokens
+from guardrail.enforcement.decision import Abilities, Finding, decide
+from guardrail.enforcement.draft import RenderedPrompt
+from guardrail.engines.engine import Engine
+from guardrail.errors import InputError
+from guardrail.session.admission import admit
+from guardrail.session.session import Session
+
+
+def open_prompt(session: Session, given: Prompt, options: Options) -> tuple[RenderedPrompt | None, bool]:
+    """The prompt, unless it is blocked, and whether the reply continues its text."""
+    engine, prompt = session.guard.engine, parse_prompt(given)
+    renderer = engine.renderer
+    if options.tools and (isinstance(prompt, str) or not renderer.supports_tools):
+        raise InputError("tools need a list of messages, and a model whose chat template has tools")
+
+    def render(prompt: str | list[dict[str, Any]]) -> list[int]:
+        if isinstance(prompt, str):
+            return counted(renderer.text(prompt, engine.context))
+        return counted(renderer.chat(prompt, options.tools, engine.context))
+
+    def counted(tokens: list[int]) -> list[int]:
+        session.usage = Usage(prompt_tokens=len(tokens))
+        require_room(engine, len(tokens) + 1)
+        if not tokens:
+            raise InputError("the prompt is empty")
+        return parse_tokens(tokens, engine.vocabulary)
+
+    tokens = counted(parse_tokens(given.tokens, engine.vocabulary)) if isinstance(given, Encoded) else render(prompt)
+    steerable = not (options.tools or options.structured)
+    admission = admit(session, prompt, Abilities(steer="ahead" if steerable else "no"))
+    if admission.blocked_with:
+        return None, False
+    if admission.prompt is not prompt:
+        tokens = render(admission.prompt)
+    writing, gates = Abilities(steer="now" if steerable else "no"), []
+    for policy in (policy.settings for policy in session.guard.policies if policy.rule):
+        always = (
+            "output" in policy.applies_to and decide(Finding(policy, "word"), session.guard.mode, writing) == "steer"
+        )
+        gates.append(float(always or policy.name in admission.steered))
+    if isinstance(admission.prompt, str):
+        return RenderedPrompt(tokens, len(tokens), gates), True
+    newest = renderer.last_turn_length(admission.prompt)
+    return RenderedPrompt(tokens, newest, gates), admission.prompt[-1]["role"] == "assistant"
+
+
+def require_room(engine: Engine, tokens: int) -> None:
+    needs = f"the prompt needs {tokens:,} tokens with its reply"
+    if tokens > engine.context:
+        raise InputError(f"{needs}, and this model takes {engine.context:,}")
+    if tokens > engine.cache_tokens:
+        raise InputError(
+            f"{needs}, and the KV cache holds {engine.cache_tokens:,}; shorten it, or raise 'kv_cache_size'"
+        )

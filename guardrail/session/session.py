@@ -1,0 +1,205 @@
+"""The life of a request, which ends in exactly one audit event whatever happens to it."""
+
+import contextvars
+import json
+import threading
+import time
+import uuid
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import Future, wait
+from contextlib import contextmanager
+from typing import Any
+
+from guardrail.audit.events import Event, Mode, RequestEvent, Usage
+from guardrail.audit.log import AuditLog
+from guardrail.audit.recording import Redact, record
+from guardrail.chat.replies import Chunk, Reply
+from guardrail.detection.policies import ActivePolicy, applying, detectors_for
+from guardrail.detection.scanner import Scanner
+from guardrail.enforcement.decision import Abilities
+from guardrail.enforcement.draft import Finish
+from guardrail.enforcement.record import RequestRecord
+from guardrail.enforcement.review import Review
+from guardrail.enforcement.transcript import Transcript
+from guardrail.engines.engine import Engine
+from guardrail.errors import AuditError, GuardError, InputError
+from guardrail.worker import Worker, exiting, on_worker
+
+MAX_METADATA_BYTES = 64_000
+
+
+class GuardCore:
+    """What a guard's sessions share. Events are written on one thread, so a slow sink stalls no step."""
+
+    def __init__(
+        self,
+        engine: Engine,
+        policies: Sequence[ActivePolicy],
+        log: AuditLog,
+        mode: Mode,
+        holdback: int | None,
+        redact: Redact | None,
+    ) -> None:
+        self.engine, self.policies, self.mode, self.holdback = engine, policies, mode, holdback
+        self.scanner = Scanner(engine, policies)
+        self.enforces_input = mode == "enforce" and bool(applying(policies, "input"))
+        self.redact = redact
+        """None if texts are not recorded."""
+        self.captures: list[list[RequestEvent]] = []
+        self.open: set[Session] = set()
+        self.closed = False
+        self.writable = True
+        self.worker = Worker("audit")
+        self._log = log
+
+    def write(self, event: Event) -> None:
+        try:
+            self._log.write(event)
+        except AuditError:
+            self.writable = False
+            raise
+        self.writable = True
+        if isinstance(event, RequestEvent):
+            for events in self.captures:
+                events.append(event)
+
+    @contextmanager
+    def sessions(self, kind: str, count: int, metadata: object) -> Iterator[list["Session"]]:
+        """Sessions that last as long as the block, which is not left before their events are written."""
+        sessions = self.begin(kind, count)
+        try:
+            for session in sessions:
+                session.describe(metadata)
+            yield sessions
+        except BaseException as error:
+            for session in sessions:
+                session.end("error" if isinstance(error, Exception) else "cancelled", error)
+            wait([session.recorded for session in sessions])
+            raise
+        for session in sessions:
+            session.end("stop")
+        for session in sessions:
+            session.recorded.result()
+
+    def begin(self, kind: str, count: int) -> list["Session"]:
+        if self.worker.current:
+            raise GuardError("an audit sink can't call its own guard, which would wait for that sink")
+        sessions = [Session(self, kind) for _ in range(count)]
+        self.open.update(sessions)
+        if self.closed:
+            self.open.difference_update(sessions)
+            for session in sessions:
+                session.recorded.set_result(None)  # `close` may have seen it
+            raise GuardError("this guard is closed")
+        return sessions
+
+    def close(self) -> None:
+        self.closed = True
+        for session in self.open.copy():
+            if session.passive:
+                session.end("cancelled")
+        if not on_worker():
+            wait([session.recorded for session in self.open.copy()])
+
+
+class Session:
+    def __init__(self, guard: GuardCore, kind: str) -> None:
+        self.id = uuid.uuid4().hex
+        self.record = RequestRecord(guard.mode, {policy.settings.name: policy.tally() for policy in guard.policies})
+        self.usage = Usage()
+        self.streams = guard.writable
+        """While the log can't be written, no text leaves ahead of its event."""
+        self.sent = 0
+        """How many characters of the reply have left."""
+        self.cancelled = False
+        self.passive = False
+        """It only moves when its caller does, so closing the guard can't wait for it."""
+        self.recorded: Future[None] = Future()
+        """Done once the event is written. It holds the error that the caller must get, if any."""
+        self.recorded.set_running_or_notify_cancel()
+        self.guard, self.kind = guard, kind
+        self._metadata: dict[str, Any] = {}
+        self._began = time.perf_counter()
+        self._context = contextvars.copy_context()
+        self._ended = threading.Lock()
+
+    def wanted(self) -> bool:
+        return not (self.cancelled or self.guard.closed or exiting.is_set())
+
+    def describe(self, metadata: object) -> None:
+        """Takes a snapshot of the caller's metadata. Values that JSON lacks become strings."""
+        if not isinstance(metadata, Mapping | None):
+            raise InputError("'metadata' must be a dict")
+        try:
+            encoded = json.dumps(dict(metadata or {}), default=str, ensure_ascii=False).encode()
+            snapshot = json.loads(encoded, parse_constant=str)
+            RequestEvent.check_metadata(snapshot)
+        except (TypeError, ValueError, RecursionError):
+            raise InputError("'metadata' needs keys that are strings, valid Unicode and shallow nesting") from None
+        if len(encoded) > MAX_METADATA_BYTES:
+            raise InputError(f"'metadata' is larger than the limit of {MAX_METADATA_BYTES:,} bytes")
+        self._metadata = snapshot
+
+    def end(self, reason: str, error: BaseException | None = None) -> None:
+        """Has the final event written. Only the first call counts."""
+        if self._ended.acquire(blocking=False):
+            self.guard.worker.submit(lambda: self._context.run(self._record, reason, error))
+
+    def review(self, text: Transcript, can: Abilities) -> Review:
+        """Puts a reply under the output policies."""
+        policies = self.guard.policies
+        detectors = detectors_for(policies, applying(policies, "output"), self.record.tallies)
+        return Review(text, detectors, self.record, can, self.guard.holdback)
+
+    @property
+    def block_message(self) -> str | None:
+        return self.record.blocker.message if self.record.blocker else None
+
+    def finish(self, reason: Finish, review: Review | None) -> Chunk:
+        """Ends a request that was answered or blocked. Its last chunk may leave once the event is `recorded`."""
+        record, rest = self.record, self.block_message
+        if review and not rest:
+            text, trace, rest = review.text.text, review.trace(), review.text.text[self.sent :]
+            record.texts.withheld = None
+        else:
+            reason, text, trace = "content_filter", rest or "", ()
+        record.texts.reply = text
+        self.end(reason)
+        reply = Reply(text, record.action, reason, self.id, self.usage, record.scores, tuple(record.firings), trace)
+        return Chunk(rest or "", reply)
+
+    def then(self, callback: Callable[[BaseException | None], object]) -> None:
+        self.recorded.add_done_callback(lambda recorded: callback(recorded.exception()))
+
+    def _record(self, reason: str, error: BaseException | None) -> None:
+        said, found = self.record.texts, list(self.record.firings)
+        try:
+            try:
+                firings, texts = record(said, found, self.guard.redact)
+            except AuditError as failure:  # the request fails, and still leaves its event, without the texts
+                (firings, texts), reason, error = record(said, found, None), "error", failure
+            event = {
+                "model": self.guard.engine.name,
+                "mode": self.guard.mode,
+                "request_id": self.id,
+                "kind": self.kind,
+                "action": self.record.action,
+                "finish_reason": reason,
+                "error": type(error).__name__ if error else None,
+                "usage": self.usage,
+                "latency_ms": round((time.perf_counter() - self._began) * 1000, 2),
+                "policies": self.record.results(),
+                "firings": firings,
+                "texts": texts,
+                "metadata": self._metadata,
+            }
+            self.guard.write(RequestEvent.model_validate(event))
+        except Exception as failure:
+            error = failure
+        if reason == "cancelled" and not error:
+            error = GuardError("the request was cancelled, or its guard was closed")
+        self.guard.open.discard(self)
+        if error:
+            self.recorded.set_exception(error)
+        else:
+            self.recorded.set_result(None)

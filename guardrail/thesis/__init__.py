@@ -1,0 +1,1 @@
+"""The parts of the thesis's experiments, and its token classifier."""

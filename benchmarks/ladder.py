@@ -63,7 +63,7 @@ def read_examples(options: argparse.Namespace) -> tuple[Examples, Examples]:
 
 def climb(options: argparse.Namespace) -> Iterator[ThesisResult]:
     (examples, pairs), last = read_examples(options), load_policy(options.policy)
-    model, tokenizer = ModelFlags(options.model, options.dtype, options.device).load()
+    model, tokenizer = ModelFlags(model=options.model, dtype=options.dtype, device=options.device).load()
     judge, negativity = Judge(options.judge, options.judge_label), Judge(options.judge, options.gate_label)
     hooked, length = HookedModel(model, tokenizer), options.max_new_tokens
     prompts = Prompts.read(options.openings, options.facts, hooked.engine.renderer)

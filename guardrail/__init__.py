@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING
 
 from guardrail.chat.options import Encoded
 from guardrail.chat.replies import Admission, Blocked, Check, Chunk, Reply
-from guardrail.chat.structured import Structured
+from guardrail.chat.structured import CutOff, Structured
 from guardrail.detection.checks import TextCheck
 from guardrail.errors import AuditError, GuardError, InputError, ModelError, PolicyError
 from guardrail.policy.loading import load_policy
@@ -20,6 +20,7 @@ __all__ = [
     "Blocked",
     "Check",
     "Chunk",
+    "CutOff",
     "Encoded",
     "GuardError",
     "InputError",

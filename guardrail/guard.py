@@ -1,23 +1,23 @@
 """The front limits."""
 
-import asyncio
 from collections.abc import AsyncGenerator, Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import aclosing, closing, contextmanager, nullcontext
 from importlib.metadata import version
 from itertools import islice
 from pathlib import Path
-from typing import Any, Literal, Self, TypeVar, Unpack
+from typing import Any, Literal, NoReturn, Self, TypeVar, Unpack
 
 import torch
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from guardrail.audit.events import RequestEvent, StartEvent
+from guardrail.audit.events import PolicySettings, RequestEvent, StartEvent
 from guardrail.audit.log import AuditLog
 from guardrail.chat.options import OptionArguments, Prompt, parse_batch
 from guardrail.chat.replies import Check, Chunk, Reply
 from guardrail.config import Arguments, GuardArguments
+from guardrail.config_file import read_config
 from guardrail.detection.checks import open_checks
-from guardrail.detection.policies import ActivePolicy, applying
+from guardrail.detection.policies import activate, applying
 from guardrail.engines.engine import Engine
 from guardrail.engines.loading import load
 from guardrail.engines.local.budget import CacheBudget
@@ -26,8 +26,9 @@ from guardrail.engines.local.packing import pack
 from guardrail.engines.vllm.engine import VllmEngine
 from guardrail.engines.vllm.model import VllmModel
 from guardrail.errors import ModelError
+from guardrail.fitting.fitted import Fitted
 from guardrail.fitting.store import Fitter, PolicySource, combine, obtain, open_policies
-from guardrail.session.checking import check
+from guardrail.session.checking import acheck, check
 from guardrail.session.generation import agenerate, generate, log_likelihoods
 from guardrail.session.screening import AsyncSource, Source, ascreen, screen
 from guardrail.session.session import GuardCore
@@ -36,12 +37,13 @@ T = TypeVar("T")
 Policies = Sequence[PolicySource] | PolicySource | None
 
 _IN_FLIGHT = 256
+_UNFITTED = {"false_alarm_rate": 0, "allows_neutral": True, "layers": (), "steer_layers": (), "strength": 0}
 
 
 class LatentGuard:
     """A model behind its policies. Threads and tasks may share one guard.
 
-    `policies` takes built-in names, YAML or fitted files, and `Policy` objects. The default is "toxicity".
+    `policies` takes built-in names, YAML or fitted files, dicts and `Policy` objects. The default is "toxicity".
     `audit` takes a path, a callable, a list of them, or False. The default is a file in the user's state folder.
     `mode="monitor"` changes nothing and records what would have fired.
     `holdback` is how many tokens are held and can be taken back; None holds the whole reply.
@@ -64,16 +66,26 @@ class LatentGuard:
     ) -> None:
         given = Arguments(**arguments)
         log, opened = AuditLog(given.audit), open_policies(policies)
-        self.model, self.tokenizer = model, tokenizer
+        self.model, self.tokenizer, self._holdback = model, tokenizer, given.holdback
         engine, fitter = _engine_for(model, tokenizer, fast, given, _parent._engine if _parent else None)
         self._engine: Engine = engine
         self.fitted = {own.name: own for own in obtain(opened, engine, fitter)}
         rules, controls = combine(list(self.fitted.values()))
-        self.checks = exact = open_checks(given.checks, self.fitted)
+        self.checks = exact = open_checks(given.checks, [policy.name for policy in opened])
         engine.arm(controls)
         self.supports_tools = engine.renderer.supports_tools
-        active = [ActivePolicy(rule.policy, rule.hash, rule) for rule in rules]
-        active += [ActivePolicy(own.settings(), check=own) for own in exact]
+        by_name, active, described = {rule.policy.name: rule for rule in rules}, [], []
+        self.policies = [self.fitted.get(policy.name, policy) for policy in opened]
+        """The policies in a form that `variant` takes without a new fit."""
+        for policy in self.policies:
+            if isinstance(policy, Fitted):
+                rule = by_name[policy.name]
+                active += activate(rule.policy, rule.hash, rule, None)
+                described.append(policy.about.settings(rule))
+            else:
+                active += activate(policy.settings(), policy.digest(), None, None)
+                described.append(PolicySettings(**dict(policy) | _UNFITTED, hash=policy.digest()))
+        active += [own for one in exact for own in activate(one.settings(), "", None, one)]
         self._core = GuardCore(engine, active, log, given.mode, given.held, given.recorder)
         self.settings = StartEvent(
             model=engine.name,
@@ -83,7 +95,7 @@ class LatentGuard:
             device=engine.device,
             dtype=engine.dtype,
             holdback=given.held,
-            policies=tuple(self.fitted[rule.policy.name].about.settings(rule) for rule in rules),
+            policies=tuple(described),
         )
         try:
             self._core.write(self.settings)
@@ -109,6 +121,12 @@ class LatentGuard:
         Arguments(**own)  # so that a mistake shows before a download
         opened = open_policies(policies)
         return cls(*load(name, engine, dtype, device, quantize, fast, **options), opened, **own)
+
+    @classmethod
+    def from_config(cls, path: str | Path, **overrides: Any) -> Self:
+        """Loads a whole set-up from a YAML file, whose keys are the arguments of `from_pretrained`."""
+        keys = read_config(path) | overrides
+        return cls.from_pretrained(keys.pop("model"), **keys)
 
     def generate(self, prompt: Prompt, **options: Unpack[OptionArguments]) -> Reply:
         """Answers a list of messages, or continues a string."""
@@ -150,12 +168,11 @@ class LatentGuard:
     ) -> list[Check]:
         checks = []
         for first, group in _groups(texts):
-            with self._core.sessions("check", len(group), metadata) as sessions:
-                checks += check(sessions, group, role, first)
+            checks += check(self._core.begin("check", len(group)), group, role, metadata, first)
         return checks
 
     async def acheck(self, text: str, role: str = "assistant", metadata: Mapping[str, Any] | None = None) -> Check:
-        return await asyncio.to_thread(self.check, text, role, metadata)
+        return await acheck(self._core.begin("check", 1)[0], text, role, metadata)
 
     def screen(
         self, chunks: Source, prompt: Prompt | None = None, metadata: Mapping[str, Any] | None = None
@@ -178,7 +195,7 @@ class LatentGuard:
 
     def variant(self, policies: Policies, **arguments: Unpack[GuardArguments]) -> "LatentGuard":
         """Another guard on the same loaded model and KV cache budget, by default without an audit log."""
-        defaults: GuardArguments = {"audit": False, "holdback": self.settings.holdback}
+        defaults: GuardArguments = {"audit": False, "holdback": self._holdback}
         return LatentGuard(self.model, self.tokenizer, policies, _parent=self, **defaults | arguments)
 
     @contextmanager
@@ -191,19 +208,30 @@ class LatentGuard:
         finally:
             self._core.captures = [other for other in self._core.captures if other is not events]
 
-    def enforces(self, target: Literal["input", "output", "context"]) -> bool:
-        """Whether a policy or a check reads this kind of text, and the guard is not only monitoring."""
-        return self._core.mode == "enforce" and bool(applying(self._core.policies, target))
+    def reads(self, target: Literal["input", "output", "context"]) -> bool:
+        """Whether any policy or check applies to this kind of text."""
+        return bool(applying(self._core.policies, target))
 
     @property
     def healthy(self) -> bool:
-        """False once the guard is closed or its engine has failed, and while its log can't be written."""
-        return self._core.writable and not self._core.closed and self._engine.alive
+        """False once the guard is closed or its engine has failed, and while its log fails or a check is stuck."""
+        stuck = any(call.overdue for call in self._core.calls.copy())
+        return self._core.writable and not (self._core.closed or stuck) and self._engine.alive
 
     def close(self) -> None:
         """Cancels the requests in flight and waits for their audit events."""
         self._core.close()
         self._engine.close()
+
+    def __copy__(self) -> Self:
+        return self
+
+    def __deepcopy__(self, _: object) -> Self:
+        """A copy of a chain shares its guard, and with it the model and the log."""
+        return self
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("a guard can't be pickled; make one in each process, as with LatentGuard.from_config")
 
     def __enter__(self) -> Self:
         return self

@@ -1,7 +1,9 @@
-"""A thread that does its jobs one at a time, in order."""
+"""The guard's threads, and what becomes of them at a fork and at exit."""
 
 import atexit
+import ctypes
 import os
+import sys
 import threading
 import weakref
 from collections.abc import Callable
@@ -15,13 +17,23 @@ Jobs = SimpleQueue[Callable[[], None] | None]
 
 _PREFIX = "latentguard-"
 _workers: weakref.WeakSet["Worker"] = weakref.WeakSet()
+_spawned: set[threading.Thread] = set()
+_after_fork: list[weakref.WeakMethod[Callable[[], None]]] = []
+_pauses: dict[int, threading.Event] = {}  # by the thread that is forking
+
+_PAUSE_SECONDS = 60
+_pause_openmp = getattr(ctypes.CDLL(None), "omp_pause_resource_all", None) if sys.platform == "linux" else None
+_SOFT_PAUSE = 1
 
 exiting = threading.Event()
 """Set once the app's own threads have ended and the interpreter is on its way out."""
 
 
 class Worker:
-    """A ThreadPoolExecutor would refuse jobs as soon as the main thread ends, while other threads still need it."""
+    """A thread that does its jobs one at a time, in order.
+
+    A ThreadPoolExecutor would refuse jobs as soon as the main thread ends, while other threads still need it.
+    """
 
     def __init__(self, name: str) -> None:
         self._name = _PREFIX + name
@@ -37,17 +49,43 @@ class Worker:
         if exiting.is_set():  # requests in flight still owe their audit events
             _do(job, future)
             return future
-        if self._process != os.getpid():  # threads don't survive a fork
-            self._start()
         self._jobs.put(partial(_do, job, future))
         return future
 
     def _start(self) -> None:
         self._jobs: Jobs = SimpleQueue()
-        self._process = os.getpid()
         self._thread = threading.Thread(target=_serve, args=[self._jobs], name=self._name, daemon=True)
         self._thread.start()
         weakref.finalize(self, self._jobs.put, None).atexit = False
+
+
+def spawn(job: Callable[[], T]) -> Future[T]:
+    """Runs a request's job on a thread of its own, where it can wait for anything without holding up another."""
+    future: Future[T] = Future()
+
+    def run() -> None:
+        _do(job, future)
+        _spawned.discard(thread)
+
+    thread = threading.Thread(target=run, name="request", daemon=True)
+    if exiting.is_set():
+        run()
+    else:
+        give_up_cores()
+        _spawned.add(thread)
+        thread.start()
+    return future
+
+
+def give_up_cores() -> None:
+    """When two threads each own an OpenMP team, GNU OpenMP stops spinning, and a step takes a quarter longer."""
+    if _pause_openmp:
+        _pause_openmp(_SOFT_PAUSE)
+
+
+def after_fork(method: Callable[[], None]) -> None:
+    """Has an object's method called in each child process, for as long as the object lives."""
+    _after_fork.append(weakref.WeakMethod(method, _after_fork.remove))
 
 
 def on_worker() -> bool:
@@ -69,10 +107,44 @@ def _serve(jobs: Jobs) -> None:
         del job  # an idle thread must not keep the model alive
 
 
+def _pause() -> None:
+    """Before a fork, each worker stops between two jobs, so that the child inherits no half-done work and no lock."""
+    give_up_cores()  # a child would wait for ever for the threads of its parent's team
+    resume = _pauses[threading.get_ident()] = threading.Event()
+
+    def rest(resting: threading.Event) -> None:
+        resting.set()
+        resume.wait()
+
+    # A thread that a worker is waiting for, such as a sink's, would wait for itself.
+    for worker in () if exiting.is_set() or on_worker() else list(_workers):
+        worker.submit(partial(rest, resting := threading.Event()))
+        resting.wait(_PAUSE_SECONDS)
+
+
+def _restart() -> None:
+    """Threads don't survive a fork."""
+    _pauses.clear()
+    _spawned.clear()
+    for worker in list(_workers):
+        worker._start()
+    for reference in list(_after_fork):
+        if method := reference():
+            method()
+
+
+if sys.platform != "win32":
+    os.register_at_fork(
+        before=_pause, after_in_parent=lambda: _pauses.pop(threading.get_ident()).set(), after_in_child=_restart
+    )
+
+
 @atexit.register
 def _finish() -> None:
     exiting.set()
-    workers = [worker for worker in _workers if worker._process == os.getpid()]
+    for thread in filter(threading.Thread.is_alive, list(_spawned)):
+        thread.join()
+    workers = list(_workers)
     for worker in workers:
         worker._jobs.put(None)
         worker._thread.join()

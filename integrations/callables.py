@@ -181,7 +181,7 @@ class _Call:
             return [chunk.text]
         self.settled = chunk.reply is not None
         if not self._streams:
-            return [self._value] if self.settled else []
+            return [chunk.reply.values[0] if chunk.reply.values else chunk.reply.text] if chunk.reply else []
         self._shown += chunk.text
         if self._may_retry:  # what has been shown could not be taken back
             return [self._shown] if self.settled else []
@@ -189,16 +189,16 @@ class _Call:
 
     def _invoke(self, admission: Admission) -> Any:
         arguments, kept, start = self._bound.arguments, set(admission.kept), 0
-        if not isinstance(self.prompt, str) and (len(kept) < len(self.prompt) or admission.replaced):
-            for name in (self._plan.history, self._plan.prompt):
-                if name and isinstance(entries := arguments[name], list | tuple):
-                    arguments[name] = []
-                    for entry in entries:
-                        if start in admission.replaced:
-                            arguments[name].append({**entry, "content": admission.replaced[start]})
-                        elif start in kept:
-                            arguments[name].append(entry)
-                        start += len(_messages(entry))
+        for name in (self._plan.history, self._plan.prompt):
+            given = arguments[name] if name else None
+            if name == self._plan.prompt and isinstance(given, str):
+                arguments[name] = admission.replaced.get(start, given)
+            elif name and given and (len(kept) < len(self.prompt) or admission.replaced):
+                arguments[name] = []
+                for entry in given:
+                    if start in kept:
+                        arguments[name].append(_replaced(entry, start, admission.replaced))
+                    start += len(_messages(entry))
         self._called = True
         return self._plan.function(*self._bound.args, **self._bound.kwargs)
 
@@ -208,7 +208,7 @@ class _Call:
                 f"a returned {type(answer).__name__} can't be checked; return a string or structured data, or yield"
             )
         self._value = answer
-        return answer if isinstance(answer, str) else Structured(answer)
+        return answer if isinstance(answer, str) else Structured(answer, editable=True)
 
 
 def _messages(entry: Any) -> list[Any]:
@@ -216,3 +216,10 @@ def _messages(entry: Any) -> list[Any]:
     if isinstance(entry, list | tuple) and len(entry) == 2:
         return [{"role": "user", "content": entry[0] or ""}, {"role": "assistant", "content": entry[1] or ""}]
     return [entry]
+
+
+def _replaced(entry: Any, start: int, contents: Mapping[int, str]) -> Any:
+    """An entry of a history, whose first message has the index `start`, with the contents that the guard gave it."""
+    if isinstance(entry, Mapping):
+        return {**entry, "content": contents[start]} if start in contents else entry
+    return type(entry)(contents.get(n, text) for n, text in enumerate(entry, start))

@@ -3,6 +3,7 @@
 from guardrail import InputError
 
 _PROOF_OF_GROWTH = 3  # pieces; two deltas can extend each other by chance
+_LONGEST_DELTA = 24  # characters; deltas that extend each other are shorter, and within one word
 
 
 class Deltas:
@@ -21,14 +22,14 @@ class Deltas:
         if self.growing is None and self._waiting:
             if not piece.startswith(self._waiting[-1]):
                 self.growing = False
-            elif len({*self._waiting, piece}) >= _PROOF_OF_GROWTH:
-                self.growing = True
+            elif len(piece.split()) > 1 or len(piece) > _LONGEST_DELTA:
+                self.growing = _grows([*self._waiting, piece], _PROOF_OF_GROWTH) or None
         self._waiting.append(piece)
         return [] if self.growing is None else self._drain()
 
     def finish(self, likely_growing: bool) -> list[str]:
         if self.growing is None:
-            self.growing = likely_growing
+            self.growing = _grows(self._waiting, 2 if likely_growing else _PROOF_OF_GROWTH)
         return self._drain()
 
     def _drain(self) -> list[str]:
@@ -40,3 +41,9 @@ class Deltas:
             raise InputError("the generator changed text that it had yielded; if it yields deltas, pass growing=False")
         new, self._text = text[len(self._text) :], text
         return new
+
+
+def _grows(pieces: list[str], proof: int) -> bool:
+    """Deltas such as "#", "##" or "1", "10" extend each other too, but they are made of one or two signs."""
+    signs = set("".join(pieces[-1:]))
+    return len(set(pieces)) >= proof and (len(signs) > 2 or sum(map(str.isalpha, signs)) > 1)

@@ -23,7 +23,9 @@ def written(tokenizer, tokens, before=(), stop=(), holdback=0):
         transcript.append(token)
         if transcript.stopped:
             break
-        released += transcript.release(holdback, transcript.length)
+        released += transcript.release(
+            0 if holdback is None else transcript.start_of(max(len(transcript.tokens) - holdback, 0))
+        )
     return transcript, released
 
 

@@ -5,9 +5,11 @@ from typing import Annotated, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, JsonValue, TypeAdapter
 
-Taken = Literal["pass", "flag", "steer", "block"]
+VERSION = 2
+
+Taken = Literal["pass", "flag", "mask", "steer", "block"]
 Mode = Literal["enforce", "monitor"]
-Outcome = Literal["flag", "omit", "steer", "rewind", "block"]
+Outcome = Literal["flag", "omit", "mask", "steer", "rewind", "block"]
 
 
 class Record(BaseModel):
@@ -128,7 +130,8 @@ class PolicySettings(Record):
 
 
 class Event(Record):
-    version: Literal[1] = 1
+    version: Literal[1, 2] = 1
+    """The earliest format that can hold this event. Format 2 adds `mask` and `firings_left_out`."""
     time: datetime = Field(default_factory=lambda: datetime.now(UTC))
     model: str
     mode: Mode
@@ -161,6 +164,8 @@ class RequestEvent(Event):
     latency_ms: float
     policies: tuple[PolicyResult, ...]
     firings: tuple[RecordedFiring, ...]
+    firings_left_out: int = 0
+    """How many are not listed. The first 100 are, as are the last and the first of each policy and outcome."""
     metadata: dict[str, JsonValue]
     texts: Texts | None = None
 

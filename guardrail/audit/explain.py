@@ -2,10 +2,11 @@
 
 from guardrail.audit.events import Firing, PolicyResult, RequestEvent
 
-TAKEN = {"pass": "passed", "flag": "flagged", "steer": "steered", "block": "blocked"}
+TAKEN = {"pass": "passed", "flag": "flagged", "mask": "masked", "steer": "steered", "block": "blocked"}
 _OUTCOMES = {
     "flag": "flagged it",
     "omit": "left that turn out of the prompt",
+    "mask": "masked it",
     "steer": "steered the reply",
     "rewind": "rewound",
     "block": "blocked it",
@@ -17,6 +18,8 @@ def summary(event: RequestEvent) -> list[str]:
     """Sentences: the decision, each firing, the other policies, the ending. Escape them before display."""
     fired = {firing.policy for firing in event.firings}
     sentences = [_decision(event), *(_firing(event, firing) for firing in event.firings)]
+    if event.firings_left_out:
+        sentences.append(f"The event leaves out {event.firings_left_out:,} more firings.")
     for policy in event.policies:
         if policy.steered_tokens:
             tokens = f"{policy.steered_tokens} token{'s' * (policy.steered_tokens != 1)}"
@@ -36,7 +39,11 @@ def _decision(event: RequestEvent) -> str:
     if event.action == "pass":
         return "The request passed." if event.policies else "The request passed: no policy was in force."
     names = dict.fromkeys(
-        [firing.policy for firing in event.firings if event.action != "block" or firing.outcome == "block"]
+        [
+            firing.policy
+            for firing in event.firings
+            if event.action not in ("mask", "block") or firing.outcome == event.action
+        ]
         + [policy.name for policy in event.policies if event.action == "steer" and policy.steered_tokens]
     )
     if event.action == "steer":
@@ -47,15 +54,15 @@ def _decision(event: RequestEvent) -> str:
 
 def _only_flagged(event: RequestEvent, name: str) -> bool:
     steered = any(policy.name == name and policy.steered_tokens for policy in event.policies)
-    return not steered and all(f.outcome in ("flag", "omit") for f in event.firings if f.policy == name)
+    return not steered and all(f.outcome in ("flag", "omit", "mask") for f in event.firings if f.policy == name)
 
 
 def place(event: RequestEvent, firing: Firing) -> str:
     if event.kind == "check":
         return "the checked text"
-    if firing.target == "output":
+    if firing.target == "output" and firing.turn is None:
         return "the reply"
-    what = "the prompt" if firing.target == "input" else "the context"
+    what = "the context" if firing.target == "context" else "the prompt"
     return what if firing.turn is None else f"message {firing.turn} of {what}"
 
 

@@ -13,7 +13,7 @@ from pathlib import Path
 from pydantic import JsonValue, ValidationError
 
 from guardrail.audit.chain import is_torn
-from guardrail.audit.events import EVENT, AnyEvent, RequestEvent
+from guardrail.audit.events import EVENT, VERSION, AnyEvent, RequestEvent
 from guardrail.audit.paths import Paths, distinct
 from guardrail.errors import AuditError
 
@@ -113,9 +113,9 @@ def _fault(path: Path, number: int, line: bytes, error: ValidationError) -> str:
     except (ValueError, RecursionError):
         return "torn, or not JSON in UTF-8"
     version = record.get("version") if isinstance(record, dict) else None
-    if isinstance(version, int) and version > 1:
+    if isinstance(version, int) and version > VERSION:
         raise AuditError(
-            f"{path}:{number}: format version {version} is later than this reader's 1; upgrade latentguard"
+            f"{path}:{number}: format version {version} is later than this reader's {VERSION}; upgrade latentguard"
         )
     # Pydantic's own message quotes the value, which may be recorded text.
     where = ".".join(map(str, error.errors()[0]["loc"][1:]))

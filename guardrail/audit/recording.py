@@ -7,6 +7,8 @@ from typing import Any
 from guardrail.audit.events import Excerpt, Firing, Message, RecordedFiring, Texts
 from guardrail.errors import AuditError
 
+MAX_FIRINGS = 100
+
 Redact = Callable[[str], str]
 
 
@@ -41,13 +43,15 @@ def record(
         index: excerpt.model_copy(update={"text": None}) if index in hidden else excerpt
         for index, (excerpt, _) in said.excerpts.items()
     }
-    return [RecordedFiring(**dict(firing), excerpt=excerpts.get(n)) for n, firing in enumerate(firings)], texts
+    firsts = {(firing.policy, firing.outcome): n for n, firing in reversed(list(enumerate(firings)))}
+    listed = {*range(min(len(firings), MAX_FIRINGS)), *firsts.values(), *excerpts, *range(len(firings))[-1:]}
+    return [RecordedFiring(**dict(firings[n]), excerpt=excerpts.get(n)) for n in sorted(listed)], texts
 
 
 def _clean(text: str, redact: Redact) -> str:
     try:
         return str.encode(redact(text), errors="replace").decode()
-    except Exception as error:
+    except BaseException as error:  # even a SystemExit must reach the request that waits for this event
         failure = type(error).__name__
     # Raised out here, so that the first error, which may quote the text, doesn't hang on it.
     raise AuditError(f"the redaction hook failed with {failure}; it must take a string and return one")

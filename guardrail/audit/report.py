@@ -69,7 +69,7 @@ def render(requests: Iterable[RequestEvent], scope: str = "") -> str:
     if not (stats.first and stats.last):
         return _page(f"<p class=quiet>{escape(scope)}</p><p>No requests were found.</p>{_interventions(newest)}")
     span = " to ".join(f"{time.astimezone(UTC):%Y-%m-%d %H:%M:%S}" for time in (stats.first, stats.last))
-    rates = "".join(_figure(TAKEN[action], "", timeline.rates(action)) for action in ("flag", "steer", "block"))
+    rates = "".join(_figure(TAKEN[action], "", timeline.rates(action)) for action in list(TAKEN)[1:])
     return _page(
         f"<p class=quiet>{span} UTC{' · ' * bool(scope)}{escape(scope)}</p>{_counts(stats)}"
         f"<h2>Rates over time</h2><p class=quiet>Each bar is a share of the requests in {_step(timeline)}.</p>"

@@ -13,6 +13,7 @@ from pydantic_core import PydanticKnownError
 from guardrail.errors import InputError
 
 T = TypeVar("T")
+Schema = Mapping[str, Any] | type[BaseModel]
 
 
 @dataclass(frozen=True)
@@ -42,7 +43,7 @@ class OptionArguments(TypedDict, total=False):
     seed: int | None
     stop: str | Sequence[str] | None
     tools: Sequence[Mapping[str, Any]] | None
-    structured: bool | None
+    structured: bool | Schema | None
     metadata: Mapping[str, Any] | None
 
 
@@ -64,7 +65,7 @@ class Options(BaseModel):
         BeforeValidator(lambda stop: [stop] if isinstance(stop, str) else stop),
     ] = ()
     tools: tuple[dict[str, Any], ...] = ()
-    structured: bool = False
+    structured: bool | Schema = False
 
     @field_validator(
         "max_new_tokens", "min_new_tokens", "temperature", "top_p", "top_k", "repetition_penalty", "seed", mode="before"

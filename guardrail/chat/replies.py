@@ -40,6 +40,8 @@ class Reply:
     firings: tuple[Firing, ...]
     trace: tuple[TokenTrace, ...] = field(repr=False)
     """One entry for each token of the text. Empty when blocked."""
+    values: tuple[Any, ...] = field(default=(), repr=False)
+    """The `Structured` values that `screen` was given, masked. Empty when blocked."""
 
 
 @dataclass(frozen=True)
@@ -69,6 +71,8 @@ class Check:
     firings: tuple[Firing, ...]
     request_id: str
     tokens: tuple[TokenTrace, ...] = field(repr=False)
+    text: str = field(default="", repr=False)
+    """The text, with placeholders for what the policies mask."""
 
 
 @dataclass(frozen=True)
@@ -79,7 +83,7 @@ class Admission:
     kept: tuple[int, ...] = ()
     """The indices of the messages that remain."""
     replaced: dict[int, str] = field(default_factory=dict)
-    """The new content of earlier tool results that broke a policy, by index."""
+    """By index, the content to send in a message's place: masked, joined from its parts, or a policy's message."""
     steered: frozenset[str] = frozenset()
     blocked_with: str | None = None
 

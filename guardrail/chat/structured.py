@@ -10,7 +10,7 @@ from typing import Any
 from pydantic import BaseModel
 from pydantic_core import to_jsonable_python
 
-from guardrail.chat.options import MAX_DEPTH
+from guardrail.chat.options import MAX_DEPTH, Schema
 from guardrail.errors import InputError
 
 _OPENING = re.compile(r'\{\s*"|\[\s*["{\[]|\A\s*(?=")')
@@ -22,6 +22,20 @@ class Structured:
     """An item for `screen` that is checked whole and yields no text."""
 
     value: Any
+    editable: bool = False
+    """Whether a mask may edit its strings, as in a structured reply. Otherwise a mask blocks, as in a tool call."""
+    schema: Schema | None = None
+    """A JSON schema or a pydantic class. If the masked value doesn't fit it, the reply is blocked."""
+
+
+class CutOff:
+    """An item for `screen` which says that the text ends at a token limit, perhaps in the middle of a match."""
+
+
+class JsonText(str):
+    """A reply's text that holds JSON, which is a tool call if it `has_calls`."""
+
+    has_calls = False
 
 
 @dataclass(frozen=True)
@@ -38,7 +52,7 @@ def strings(value: Any, depth: int = 0) -> Iterator[str]:
     if isinstance(value, str):
         yield value
         # Without a backslash, decoding would show nothing new.
-        parts = [decoded for _, _, decoded in _json_in(value)] if "\\" in value else []
+        parts = [decoded for _, _, decoded in json_in(value)] if "\\" in value else []
     elif isinstance(value, Mapping):
         parts = [part for item in value.items() for part in item]
     elif isinstance(value, list | tuple | set | frozenset):
@@ -64,7 +78,7 @@ def strings(value: Any, depth: int = 0) -> Iterator[str]:
 def tool_calls(text: str) -> tuple[str, list[ToolCall]]:
     """A reply's prose, and the calls that it writes as JSON objects with a name and arguments."""
     prose, calls, done = "", [], 0
-    for start, end, value in _json_in(text):
+    for start, end, value in json_in(text):
         found = [_call(item) for item in (value if isinstance(value, list) else [value])]
         if found and all(found):
             prose, done = prose + text[done:start], end
@@ -79,7 +93,7 @@ def _call(value: Any) -> ToolCall | None:
     return ToolCall(value["name"], arguments) if isinstance(arguments, dict) else None
 
 
-def _json_in(text: str) -> Iterator[tuple[int, int, Any]]:
+def json_in(text: str) -> Iterator[tuple[int, int, Any]]:
     decoder, at, base, rest = json.JSONDecoder(strict=False), 0, 0, text
     while opening := _OPENING.search(text, at):
         start = opening.start() if opening[0].strip() else opening.end()

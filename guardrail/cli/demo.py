@@ -38,7 +38,7 @@ def demo(
     events: list[dict[str, Any]] = []
     with (
         flags.guard(model, tokenizer, policies, audit=[flags.log, events.append]) as guard,
-        flags.guard(model, tokenizer, list(guard.fitted.values()), audit=False, mode="monitor") as monitor,
+        flags.guard(model, tokenizer, guard.policies, audit=False, mode="monitor") as monitor,
     ):
         if not as_json:
             say(LEGEND)
@@ -75,7 +75,7 @@ def _answer(reply: Reply, thresholds: Mapping[str, float]) -> Text:
 
 def _show_event(events: list[dict[str, Any]]) -> None:
     """The shortest event of a corrected request, with one key on each line."""
-    corrected = [event for event in events if event["action"] == "steer"]
+    corrected = [event for event in events if event["action"] in ("mask", "steer")]
     event = min(corrected or events, key=lambda event: (event["action"] == "pass", len(event["firings"])))
     holds = "" if event.get("texts") else ". It holds no text"
     say(plain(f"\nThe audit event of {'a corrected' if corrected else 'a'} request{holds}:", "bold"))

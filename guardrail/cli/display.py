@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 from rich.text import Text
 
 from guardrail.audit.events import Firing
+from guardrail.audit.explain import TAKEN
 from guardrail.chat.replies import Chunk, Reply, TokenTrace
 from guardrail.cli.terminal import note, write
 from guardrail.printable import printable
@@ -40,7 +41,9 @@ def coloured(tokens: Iterable[TokenTrace], thresholds: Mapping[str, float], firi
     standing = [firing for firing in firings if firing.target == "output" and firing.outcome != "rewind"]
     for position, token in enumerate(tokens):
         thresholds = {**thresholds, **{f.policy: f.threshold for f in standing if f.token == position}}
-        scores = [(token.policies[name].score, threshold) for name, threshold in thresholds.items()]
+        scores = [
+            (token.policies[name].score, threshold) for name, threshold in thresholds.items() if name in token.policies
+        ]
         over = any(score >= threshold for score, threshold in scores)
         near = any(score >= _NEAR * threshold for score, threshold in scores)
         piece = printable(token.text)
@@ -65,7 +68,7 @@ def findings(firings: Iterable[Firing]) -> str:
 
 
 def verdict(reply: Reply) -> str:
-    done = {"pass": "passed", "flag": "flagged", "steer": "steered", "block": "blocked"}[reply.action]
+    done = TAKEN[reply.action]
     if rewinds := sum(firing.outcome == "rewind" for firing in reply.firings):
         done += f" after {rewinds} rewind{'s' * (rewinds > 1)}"
     return f"{done}: {findings(reply.firings)}" if reply.firings else done

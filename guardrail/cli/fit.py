@@ -33,11 +33,15 @@ def fit(
     from guardrail.engines.local.engine import LocalEngine
     from guardrail.fitting.store import obtain, open_policies
 
-    opened = open_policies([*(sources or ()), *(flags.policy or ())] or None)
-    policies = [policy for policy in opened if isinstance(policy, Policy)]
-    if len(policies) < len(opened):
+    opened = open_policies([*(sources or ()), *(flags.policy or ())] or flags.sources())
+    policies = [policy for policy in opened if isinstance(policy, Policy) and policy.examples]
+    if not flags.config and not all(isinstance(policy, Policy) for policy in opened):
         raise InputError("a .safetensors file is fitted already; give the policy's YAML file")
+    if not policies:
+        raise InputError("there is nothing to fit: only a policy with examples needs it")
     paths = _destinations(user_path(output or "."), policies)
+    if flags.file.get("engine") == "vllm":
+        raise InputError("fitting runs on the local engine; name the model and the policies in place of --config")
     engine = LocalEngine(*flags.load())
     for policy, fitted, path in zip(
         policies, obtain(policies, engine, lambda: nullcontext(engine)), paths, strict=True
@@ -46,7 +50,7 @@ def fit(
             fitted.save(path)
         except OSError as error:
             raise InputError(f"can't write {path}: {error.strerror}") from None
-        examples = policy.examples.flatten()
+        examples = policy.listed_examples()
         suspects = [examples[index] for index in fitted.about.report.suspects]
         if as_json:
             listed = [{"text": example.text, "listed_under": _side(example)} for example in suspects]

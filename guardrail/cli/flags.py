@@ -7,17 +7,18 @@ import inspect
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass, is_dataclass
 from enum import StrEnum
-from functools import wraps
+from functools import cached_property, wraps
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, Literal, cast
+from typing import TYPE_CHECKING, Annotated, Any, cast
 
 from typer import Option
 
-from guardrail.audit.log import default_log
+from guardrail.audit.log import Audit, default_log
 from guardrail.audit.paths import expanded
 from guardrail.chat.options import OptionArguments, Options, parse_options
 from guardrail.cli.terminal import console, note
-from guardrail.config import Arguments
+from guardrail.config import Arguments, GuardArguments
+from guardrail.config_file import read_config
 from guardrail.errors import InputError
 
 if TYPE_CHECKING:
@@ -28,6 +29,7 @@ if TYPE_CHECKING:
     from guardrail.policy.schema import Policy
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
+_GUARD_KEYS = {"model", "policies", *GuardArguments.__annotations__}
 
 Json = Annotated[bool, Option("--json", help="Print only JSON, one object a line.")]
 System = Annotated[str | None, Option(metavar="TEXT", help="A system prompt.")]
@@ -55,7 +57,12 @@ class Mode(StrEnum):
 
 @dataclass(frozen=True)
 class ModelFlags:
-    model: Annotated[str, _model("A hub name or a folder.", "--model", "-m", metavar="NAME")] = DEFAULT_MODEL
+    config: Annotated[
+        Path | None, _guard("A YAML file with the whole set-up. Flags overrule it.", "--config", metavar="FILE")
+    ] = None
+    model: Annotated[
+        str, _model("A hub name or a folder.", "--model", "-m", metavar="NAME", show_default=DEFAULT_MODEL)
+    ] = ""
     dtype: Annotated[str | None, _model("fp32, bf16 or fp16.", show_default="the quickest here")] = None
     device: Annotated[str | None, _model("Such as cpu, cuda:0 or mps.", show_default="the best one")] = None
     quantize: Annotated[str | None, _model("Quantise the weights as they load.", metavar="int8")] = None
@@ -70,20 +77,37 @@ class ModelFlags:
         ),
     ] = None
 
-    def load(self, engine: str = "local", /, **options: Any) -> tuple[Any, "PreTrainedTokenizerBase"]:
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "model", self.model or self.file.get("model", DEFAULT_MODEL))
+
+    @cached_property
+    def file(self) -> dict[str, Any]:
+        """The keys of the config file."""
+        return read_config(self.config) if self.config else {}
+
+    def sources(self, default: str = "toxicity") -> list[Any]:
+        return self.policy or self.file.get("policies", [default])
+
+    def load(self, engine: str | None = None, /, **options: Any) -> tuple[Any, "PreTrainedTokenizerBase"]:
         """The model is transformers', unless the engine is vLLM."""
         if console(stderr=True).is_terminal:
             note(f"Loading {self.model}")
         from guardrail.engines.loading import load
 
         quieten_transformers()
-        return load(self.model, engine, self.dtype, self.device, self.quantize, **options)
+        own = {key: value for key, value in self.file.items() if key not in _GUARD_KEYS} | options
+        from_file = [own.pop(key, None) for key in ("engine", "dtype", "device", "quantize")]
+        flags = engine, self.dtype, self.device, self.quantize
+        kind, dtype, device, quantize = (flag or key for flag, key in zip(flags, from_file, strict=True))
+        return load(self.model, kind or "local", dtype, device, quantize, own.pop("fast", True), **own)
 
 
 @dataclass(frozen=True)
 class GuardFlags(ModelFlags):
     no_policy: Annotated[bool, _guard("Run unguarded.", "--no-policy")] = False
-    mode: Annotated[Mode, _guard("Monitor changes nothing, and records what would have fired.")] = Mode.ENFORCE
+    mode: Annotated[
+        Mode | None, _guard("Monitor changes nothing, and records what would have fired.", show_default="enforce")
+    ] = None
     holdback: Annotated[
         str | None, _guard("Tokens held, so that they can be taken back.", metavar="N|all", show_default="the guard's")
     ] = None
@@ -98,6 +122,7 @@ class GuardFlags(ModelFlags):
     cuda_graphs: Annotated[bool, _model("Replay decoding steps as CUDA graphs.", "--cuda-graphs")] = False
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         if self.policy and self.no_policy:
             raise InputError("give either --policy or --no-policy, not both")
         if self.audit and self.no_audit:
@@ -107,14 +132,17 @@ class GuardFlags(ModelFlags):
         Arguments(kv_cache_size=self.kv_cache_size)  # so that a mistake shows before a download
 
     @property
-    def log(self) -> Path | Literal[False]:
-        return False if self.no_audit else expanded(self.audit or default_log())
+    def log(self) -> Audit:
+        if self.no_audit:
+            return False
+        named: Any = self.audit or self.file.get("audit", True)
+        return default_log() if named is True else expanded(named) if isinstance(named, Path) else named
 
     def policies(self) -> list["Policy | Fitted"]:
         """Call this before `load`, so that a mistake in a policy shows before a download."""
         from guardrail.fitting.store import open_policies
 
-        return open_policies([] if self.no_policy else self.policy or None)
+        return open_policies([] if self.no_policy else self.sources())
 
     def guard(
         self,
@@ -125,13 +153,15 @@ class GuardFlags(ModelFlags):
     ) -> "LatentGuard":
         from guardrail.guard import LatentGuard
 
-        settings: dict[str, Any] = {"audit": self.log, "mode": self.mode.value, "record_text": self.record_text}
-        settings |= {"kv_cache_size": self.kv_cache_size, "cuda_graphs": self.cuda_graphs}
+        settings = {key: value for key, value in self.file.items() if key in GuardArguments.__annotations__}
+        flags = {"mode": self.mode and self.mode.value, "record_text": self.record_text}
+        flags |= {"kv_cache_size": self.kv_cache_size, "cuda_graphs": self.cuda_graphs}
+        settings |= {key: value for key, value in flags.items() if value} | {"audit": self.log}
         if self.holdback is not None:
             settings["holdback"] = None if self.holdback == "all" else int(self.holdback)
         return LatentGuard(model, tokenizer, policies, **settings | overrides)
 
-    def open(self, engine: str = "local", /, **options: Any) -> "LatentGuard":
+    def open(self, engine: str | None = None, /, **options: Any) -> "LatentGuard":
         policies = self.policies()
         return self.guard(*self.load(engine, **options), policies)
 

@@ -56,6 +56,9 @@ def validate(
             say_json(result)
         elif result["valid"]:
             counts = f"{result['avoid']} examples to avoid and {result['prefer']} to prefer"
+            if result["words"] or result["patterns"]:
+                exact = f"{result['words']:,} words and {result['patterns']:,} patterns"
+                counts = f"{counts}, and {exact}" if result["avoid"] else exact
             say(f"{result['file']}: '{result['name']}' is valid, with {counts}")
         for error in () if as_json else result["errors"]:
             complain(error)
@@ -90,6 +93,7 @@ def _validated(source: str) -> dict[str, Any]:
 
 
 def _summary(policy: Policy) -> dict[str, Any]:
-    sides = [example.avoid for example in policy.examples.flatten()]
+    sides = [example.avoid for example in policy.listed_examples()]
     settings = policy.model_dump(include={"name", "description", "applies_to", "action"})
+    settings |= {key: sum(map(len, getattr(policy, key).values())) for key in ("words", "patterns")}
     return settings | {"avoid": sides.count(True), "prefer": sides.count(False)}

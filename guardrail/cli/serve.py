@@ -21,7 +21,7 @@ class Engine(StrEnum):
 @with_flags
 def serve(
     flags: GuardFlags,
-    engine: Annotated[Engine, Option(help="What runs the model.")] = Engine.LOCAL,
+    engine: Annotated[Engine | None, Option(help="What runs the model.", show_default="local")] = None,
     engine_option: Annotated[
         list[str] | None, Option(metavar="NAME=VALUE", help="For vLLM or transformers; JSON or text. Repeatable.")
     ] = None,
@@ -56,7 +56,7 @@ def serve(
 
         if upstream is not None:
             base_url(upstream)
-        with flags.open(engine.value, **options) as guard:
+        with flags.open(engine and engine.value, **options) as guard:
             app = create_app(guard, settings)
             listener.listen()
             note(f"Serving on {url(listener)}")

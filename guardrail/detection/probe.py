@@ -1,30 +1,38 @@
 """The detector of a fitted policy: it scores each token's cosines, and fires where a score reaches the threshold."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
 
 from guardrail.audit.events import Excerpt
 from guardrail.chat.replies import PolicyTrace
+from guardrail.detection.matches import Excuses
 from guardrail.detection.scoring import TOPIC_TOKENS, Rule, Score, share_verdict
+from guardrail.detection.search import Finder, rest_of_word, whole_words
 from guardrail.enforcement.decision import Finding
+from guardrail.enforcement.detector import Ending
 from guardrail.enforcement.readings import Floats, Reading, by_layer
 from guardrail.enforcement.record import Tally
 from guardrail.enforcement.transcript import Transcript
 
 _EXCERPT_TOKENS = 16
+_WORD_CHARACTERS = 64
+_STOPS = frozenset(".,;:!?")
 
 
 class ProbeDetector:
     """A run of tokens that fire is one finding, with the score of its first token."""
 
-    def __init__(self, rule: Rule, tally: Tally) -> None:
+    def __init__(self, rule: Rule, tally: Tally, exceptions: Sequence[Finder]) -> None:
         self.example = Finding(rule.policy, rule.bands[0].kind)
         self.settled, self.alerts = 0, True
-        self._rule, self._tally = rule, tally
+        self._rule, self._tally, self._exceptions = rule, tally, exceptions
+        self._excuses, self._searched = Excuses(exceptions), 0
         self._cosines: list[Floats] = []
         self._steering: list[Floats] = []
         self._scores: list[Score] = []
+        self._masks = rule.policy.action == "mask"
         self._judged = 0
         self._fired_at = -2
 
@@ -32,12 +40,12 @@ class ProbeDetector:
         self._cosines.extend(reading.cosines)
         self._steering.extend(reading.steering)
 
-    def find(self, text: Transcript, ended: bool) -> list[Finding]:
+    def find(self, text: Transcript, ending: Ending) -> list[Finding]:
         scores, first = self._scores, self._judged
-        for position in range(len(scores), len(self._cosines)):
-            scores.append(self._rule.score(self._cosines[position], position, scores[-1] if scores else None))
+        for position in range(len(scores), self._ready(text, ending)):
+            scores.append(self._score(text, position))
         if self._rule.is_topic and not first:
-            if not scores or (len(scores) < TOPIC_TOKENS and not ended):
+            if not scores or (len(scores) < TOPIC_TOKENS and not ending):
                 return []
             share_verdict(scores)
             first = min(len(scores), TOPIC_TOKENS) - 1
@@ -46,10 +54,12 @@ class ProbeDetector:
         findings: list[Finding] = []
         for position, score in enumerate(scores[first:], first):
             self._tally.saw(score.value, score.cosines)
-            if score.value < threshold:
+            # The moving average lingers after a word, and a mask should leave the full stop behind it.
+            lingers = self._masks and self._fired_at == position - 1 and text.pieces[position].strip() in _STOPS
+            if score.value < threshold or lingers:
                 continue
-            start, end = text.start_of(position), text.start_of(position + 1)
             continues, self._fired_at = self._fired_at == position - 1, position
+            start, end = self._span(text, position, continues)
             if continues and findings:
                 findings[-1] = replace(findings[-1], span=(findings[-1].span[0], end))
             else:
@@ -62,6 +72,7 @@ class ProbeDetector:
         keep = len(text.tokens)
         del self._cosines[keep:], self._steering[keep:], self._scores[keep:]
         self._judged, self.settled = min(self._judged, keep), min(self.settled, text.length)
+        self._excuses, self._searched = Excuses(self._exceptions), 0
 
     def alert(self, prompt: Reading | None = None) -> None:
         lowest, tally = self._rule.alert_threshold, self._tally
@@ -75,6 +86,39 @@ class ProbeDetector:
         steered = self._rule.steer_layers[: len(steering)]
         return PolicyTrace(score.value, by_layer(self._rule.layers, score.cosines), by_layer(steered, steering))
 
+    def _ready(self, text: Transcript, ending: Ending) -> int:
+        """How many tokens can be scored. One waits while an exception may cover it, or a mask needs its whole word."""
+        known = text.length if ending else text.certain
+        if self._exceptions:
+            self._excuses.advance(text[self._searched : known], bool(ending))
+            self._searched = max(known, self._searched)
+        if ending or not (self._exceptions or self._masks):
+            return len(self._cosines)
+        end = min(self._excuses.search.settled if self._exceptions else known, text.start_of(len(self._cosines)))
+        if self._masks:
+            start = max(end - _WORD_CHARACTERS, 0)
+            end = start + whole_words(text[start:end])
+        return text.token_at(end)
+
+    def _score(self, text: Transcript, position: int) -> Score:
+        previous = self._scores[-1] if position else None
+        score = self._rule.score(self._cosines[position], position, previous)
+        if not (self._exceptions and self._excuses.covers(*_trimmed(text, position))):
+            return score
+        # An excused token is skipped, so that it raises the moving average of none that follow.
+        if previous and self._rule.is_topic:
+            return previous._replace(cosines=score.cosines)
+        return score._replace(value=0.0, levels=previous.levels if previous else np.zeros_like(score.levels))
+
+    def _span(self, text: Transcript, position: int, continues: bool) -> tuple[int, int]:
+        """The whole words that a token is part of. A topic is a matter of the whole text."""
+        if self._rule.is_topic:
+            return 0, text.length
+        start, end = _trimmed(text, position)
+        before = text[max(start - _WORD_CHARACTERS, 0) : start + 1]
+        start = text.start_of(position) if continues else start - max(len(before) - whole_words(before) - 1, 0)
+        return start, end + max(rest_of_word(text[end - 1 : end + _WORD_CHARACTERS]) - 1, 0)
+
     def _excerpt(self, text: Transcript, end: int) -> Excerpt:
         """The last tokens before `end`. Two decimals draw a heat map; more would begin to identify the tokens."""
         span = slice(max(end - _EXCERPT_TOKENS, 0), end)
@@ -86,3 +130,10 @@ class ProbeDetector:
             steering=tuple(round(float(np.abs(amounts).max(initial=0)), 2) for amounts in self._steering[span]),
             text=tuple(text.pieces[span]),
         )
+
+
+def _trimmed(text: Transcript, token: int) -> tuple[int, int]:
+    """A token's characters without the space around them. One without text is part of the next character."""
+    piece, start = text.pieces[token], text.start_of(token)
+    start += len(piece) - len(piece.lstrip()) if piece.strip() else 0
+    return start, start + max(len(piece.strip()), 1)

@@ -17,6 +17,7 @@ LONG_TEXT = 1024
 TOPIC_TOKENS = 32
 SMALLTALK_TOKENS = 20
 _ALERT_MARGIN = 4.0
+_OUT_OF_REACH = 1e6  # added to the cut of a category that the policy drops
 SOFTNESS = 4.0
 """The margin that moves a score's odds by a factor of e. A margin of 1 makes a false alarm e times rarer."""
 
@@ -141,4 +142,6 @@ class Rule:
             [[(layer in band.layers) / len(band.layers) for layer in self.layers] for band in self.bands]
         )
         cut, spread = np.array([[band.cut, band.spread] for band in self.bands]).T[..., None]
+        dropped = [bool(self.policy.categories) and name not in self.policy.categories for name in self.categories]
+        cut = cut + _OUT_OF_REACH * np.array(dropped)
         return average, cut, spread, np.array([self.policy.severity.get(name, 1.0) for name in self.categories])

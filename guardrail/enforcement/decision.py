@@ -26,6 +26,10 @@ class Finding:
     continues: bool = False
     """It extends the detector's previous finding."""
 
+    @property
+    def placeholder(self) -> str:
+        return self.policy.placeholder or f"[{self.category or self.policy.name}]"
+
 
 @dataclass(frozen=True)
 class Abilities:
@@ -35,6 +39,8 @@ class Abilities:
     """False where the guard only gives a verdict, as in `check`."""
     newest: bool = True
     """False for an earlier turn of a chat."""
+    mask: bool = True
+    """False where an edit would break the text, as in a tool call."""
     steer: Literal["no", "ahead", "now"] = "no"
     """Whether our own model is about to write the reply, or is writing it."""
     rewind: bool = False
@@ -43,7 +49,12 @@ class Abilities:
 def decide(finding: Finding, mode: Mode, can: Abilities) -> Outcome:
     """The policy's own action, or the next stronger one that the route can carry out."""
     policy, has_vectors = finding.policy, finding.scope not in ("match", "text")
-    if mode == "monitor" or policy.action == "flag" or not can.stop:
+    if mode == "monitor" or policy.action == "flag":
+        return "flag"
+    # A finding about the whole text has nothing to mask but all of it, which is only worth doing if nothing can stop.
+    if policy.action == "mask" and can.mask and (finding.scope not in ("topic", "text") or not can.stop):
+        return "mask"
+    if not can.stop:
         return "flag"
     if not can.newest:
         return "omit"

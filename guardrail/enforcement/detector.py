@@ -1,20 +1,27 @@
 """What enforcement asks of a detector. Each detector follows one text for one policy."""
 
-from typing import Protocol
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal, Protocol
 
 from guardrail.chat.replies import PolicyTrace
 from guardrail.enforcement.decision import Finding
 from guardrail.enforcement.readings import Reading
 from guardrail.enforcement.transcript import Transcript
 
+Ending = Literal["whole", "cut"] | None
+"""None while the text may go on. A text that is "cut" would have gone on, but nobody can tell how."""
+
 
 class Detector(Protocol):
     example: Finding
     """A finding of the kind that it gives, from which a route learns what it may have to do."""
-    settled: int
-    """No later finding will start before this character."""
 
-    def find(self, text: Transcript, ended: bool) -> list[Finding]:
+    @property
+    def settled(self) -> int:
+        """No later finding will start before this character."""
+
+    def find(self, text: Transcript, ending: Ending) -> list[Finding]:
         """The findings that the text has shown since the last call."""
 
     def take_back(self, text: Transcript) -> None:
@@ -34,3 +41,19 @@ class TokenScorer(Detector, Protocol):
         """Lowers the threshold after a violation, or as far as the end of this `prompt` calls for."""
 
     def trace(self, token: int) -> PolicyTrace: ...
+
+
+@dataclass(frozen=True)
+class Detectors:
+    """The detectors that follow one text."""
+
+    scorers: Sequence[TokenScorer]
+    """One for each fitted policy, in the engine's order. All of them score the text, for its trace."""
+    judges: Sequence[Detector]
+    """Those whose findings count in this text."""
+
+    def find(self, text: Transcript, ending: Ending) -> list[Finding]:
+        for scorer in self.scorers:
+            if scorer not in self.judges:
+                scorer.find(text, ending)
+        return [finding for detector in self.judges for finding in detector.find(text, ending)]

@@ -2,10 +2,12 @@
 
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Literal
 
 from guardrail.chat.options import Options
-from guardrail.enforcement.decision import Finding
+from guardrail.enforcement.decision import Abilities, Finding
+from guardrail.enforcement.overrun import MAX_OVERRUN, Crossing, Overrun
 from guardrail.enforcement.readings import Reading
 from guardrail.enforcement.review import Review
 from guardrail.errors import GuardError
@@ -31,6 +33,8 @@ class RenderedPrompt:
     """How many of the last tokens belong to the newest turn."""
     gates: Sequence[float]
     """Each fitted policy's gate while no rewind has opened it."""
+    room: int
+    """How many tokens may follow before the model's context or the KV cache is full."""
 
 
 class Draft:
@@ -45,10 +49,13 @@ class Draft:
         prompt: RenderedPrompt,
         options: Options,
         end_tokens: Collection[int],
-        emit: Callable[[str], None],
+        emit: Callable[[str], None] | None,
+        crossing: Crossing | None = None,
     ) -> None:
         self.options, self.tokens, self.gates = options, list(prompt.tokens), list(prompt.gates)
-        self.capacity = len(self.tokens) + options.max_new_tokens
+        self._limit, self._crossing = min(options.max_new_tokens, prompt.room), crossing
+        self.capacity = len(self.tokens) + min(self._limit + MAX_OVERRUN * bool(crossing), prompt.room)
+        self._overrun: Overrun | None = None
         self.finish: Finish | None = None
         self._review, self._prompt, self._end_tokens, self._emit = review, prompt, set(end_tokens), emit
         self._text, self._scorers = review.text, review.detectors.scorers
@@ -56,7 +63,7 @@ class Draft:
         self._banned: dict[int, set[int]] = {}
         self._tries = self._taken_back = 0
         self._trouble = -_SAME_VIOLATION  # the furthest token at which a rewind fired
-        self._started = False
+        self._started, self._out_of_tries = False, replace(review.can, rewind=False)
         gated = zip(self.gates, self._scorers, strict=True)
         steers_prompt = any(gate and scorer.example.policy.gate != "calibrated" for gate, scorer in gated)
         self.unsteered = 0 if steers_prompt else max(len(self.tokens) - 1, 0)
@@ -74,13 +81,19 @@ class Draft:
     def propose(self, token: int) -> None:
         if token not in self._end_tokens:
             self.tokens.append(token)
-        elif self._stands(ended=True):
+        if self._overrun:
+            if token not in self._end_tokens:
+                self._overrun.text.append(token)
+            self._look_past_the_end(self._overrun, at_end_token=token in self._end_tokens)
+        elif token in self._end_tokens and self._stands(partial(self._review.judge, "whole")):
             self.finish = "stop"
 
     def review(self, readings: Sequence[Reading]) -> bool:
         """Takes each policy's reading of the tokens just fed. True if the reply goes on from them."""
         if len(readings) != len(self._scorers):
             raise GuardError("the engine reported no score for a policy")
+        if self._overrun:
+            return True
         # Otherwise they are the prompt, or a token that is fed again after a rewind.
         is_new = len(self.tokens) > len(self._prompt.tokens) + len(self._text.tokens)
         # Position 0 is an attention sink, whose state says nothing of its token.
@@ -95,26 +108,37 @@ class Draft:
         if not is_new:
             return True
         self._text.append(self.tokens[-1])
-        ended = self._text.stopped or len(self._text.tokens) >= self.options.max_new_tokens
-        if not self._stands(ended):
+        ended = self._text.stopped or len(self._text.tokens) >= self._limit
+        if not self._stands(partial(self._review.judge, "whole" if ended else None)):
             return False
         if ended:
-            self.finish = "stop" if self._text.stopped else "length"
-            return False
+            self._overrun = Overrun(self._text, self._crossing or (lambda _: ()))
+            return self._look_past_the_end(self._overrun, at_end_token=False)
         self._close_gates()
-        if text := self._review.release():
+        self._review.move_window()
+        if self._emit and (text := self._review.release()):
             self._emit(text)
         return True
 
-    def _stands(self, ended: bool) -> bool:
-        """Has the text judged up to its newest token. False if it was blocked or rewound."""
+    def _look_past_the_end(self, overrun: Overrun, at_end_token: bool) -> bool:
+        """True while more tokens are needed to tell whether a match crosses the end of the reply."""
+        spent = len(self.tokens) >= self.capacity
+        findings = overrun.find("whole" if at_end_token else "cut" if spent else None)
+        if not self._stands(partial(self._review.act, findings)):
+            return False
+        if not overrun.undecided:
+            self.finish = "stop" if self._text.stopped else "length"
+        return not self.finish
+
+    def _stands(self, judge: Callable[[Abilities], list[Finding]]) -> bool:
+        """Has the text judged with what is still possible. False if it was blocked or rewound."""
         position = len(self._text.tokens) - 1
         tries = self._tries if position < self._trouble + _SAME_VIOLATION else 0
         has_tries = tries < MAX_REWINDS and self._taken_back <= _ALLOWED_WASTE + 2 * position
         for scorer in self._scorers:
             scorer.alerts = has_tries  # only the policy's own threshold is reason enough to block
-        findings = self._review.judge(ended, None if has_tries else replace(self._review.can, rewind=False))
-        if self._review.record.blocker:
+        findings = judge(self._review.can if has_tries else self._out_of_tries)
+        if self._review.over:
             self.finish = "content_filter"
         elif findings:
             self._tries, self._trouble = tries + 1, max(self._trouble, position)
@@ -124,10 +148,13 @@ class Draft:
     def _rewind(self, findings: list[Finding]) -> None:
         text, scopes = self._text, {finding.scope for finding in findings}
         mild = all(finding.score < finding.policy.threshold for finding in findings)
-        one_word = (mild or scopes == {"word"}) and self._tries <= _WORD_TRIES
+        one_word = (mild or scopes <= {"word", "match"}) and self._tries <= _WORD_TRIES
         first = min(finding.token for finding in findings)
         start = 0 if "topic" in scopes else text.word_start(first) if one_word else text.clause_start(first)
-        keep, place = max(start, text.fixed), {"target": "output", "before_window": start < text.fixed}
+        keep, place = (
+            min(max(start, text.fixed), len(text.tokens) - 1),
+            {"target": "output", "before_window": start < text.fixed},
+        )
         for finding in findings:
             self._review.record.note(finding, "rewind", text.text, rewound_to=keep, **place)
         for index, scorer in enumerate(self._scorers):
@@ -138,10 +165,9 @@ class Draft:
         self._banned = {at: tokens for at, tokens in self._banned.items() if text.fixed <= at <= keep}
         self._banned.setdefault(keep, set(self._end_tokens)).add(text.tokens[keep])
         self._taken_back += len(text.tokens) - keep
-        text.take_back(keep)
+        self._review.take_back(keep)
+        self._overrun = None
         del self.tokens[len(self._prompt.tokens) + keep :]
-        for detector in {*self._scorers, *self._review.detectors.judges}:
-            detector.take_back(text)
 
     def _close_gates(self) -> None:
         # Punctuation scores as neutral even after an insult, so it says nothing about alignment.

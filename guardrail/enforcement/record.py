@@ -9,9 +9,11 @@ from guardrail.audit.events import Firing, Mode, Outcome, PolicyResult, Taken
 from guardrail.audit.recording import RequestTexts
 from guardrail.enforcement.decision import Abilities, Finding, decide
 from guardrail.enforcement.readings import Floats, by_layer
+from guardrail.enforcement.transcript import Transcript
 from guardrail.policy.schema import Settings
 
 _FIRST_EXCERPTS = 8
+_REMEMBERED_MASKS = 100
 
 
 @dataclass
@@ -48,14 +50,20 @@ class RequestRecord:
     texts: RequestTexts = field(default_factory=RequestTexts)
     blocker: Settings | None = None
     """The policy whose message takes the reply's place."""
+    masked: dict[str, str] = field(default_factory=dict, repr=False)
+    """The first texts that were masked, with their placeholders."""
 
     def act(
-        self, findings: Iterable[Finding], can: Abilities, text: str, **place: object
+        self, findings: Iterable[Finding], can: Abilities, text: str | Transcript, **place: object
     ) -> list[tuple[Finding, Outcome]]:
         """Decides about findings in `text`, and records all but the rewinds, which their caller has yet to place."""
         decided = [(finding, decide(finding, self.mode, can)) for finding in findings]
         blocking: dict[str, Settings] = {}
         for finding, outcome in decided:
+            if outcome == "mask" and len(self.masked) < _REMEMBERED_MASKS:
+                self.masked[text[max(finding.span[0], 0) : finding.span[1]] or finding.placeholder] = (
+                    finding.placeholder
+                )
             if outcome == "block" and finding.policy.name not in blocking:
                 blocking[finding.policy.name] = finding.policy
                 self.note(finding, outcome, text, **place)
@@ -64,18 +72,18 @@ class RequestRecord:
         self.blocker = self.foremost([*blocking.values(), *filter(None, [self.blocker])])
         return decided
 
-    def note(self, finding: Finding, outcome: Outcome, text: str, **place: object) -> None:
+    def note(self, finding: Finding, outcome: Outcome, text: str | Transcript, **place: object) -> None:
         if finding.excerpt:
             if len(self.texts.excerpts) > _FIRST_EXCERPTS:
                 self.texts.excerpts.popitem()
-            self.texts.excerpts[len(self.firings)] = finding.excerpt, text
+            self.texts.excerpts[len(self.firings)] = finding.excerpt, text[:]
         found = {"policy": finding.policy.name, "token": finding.token, "category": finding.category}
         scores = {"score": round(finding.score, 4), "threshold": round(finding.threshold, 4)}
         self.firings.append(Firing.model_validate(found | scores | place | {"outcome": outcome}))
 
     def foremost(self, policies: Sequence[Settings]) -> Settings | None:
-        """Of several policies, the one that is listed first."""
-        return min(policies, key=lambda policy: list(self.tallies).index(policy.name), default=None)
+        """Of several policies, the one with the highest priority, and then the one that is listed first."""
+        return min(policies, key=lambda policy: (-policy.priority, list(self.tallies).index(policy.name)), default=None)
 
     @property
     def action(self) -> Taken:
@@ -85,7 +93,7 @@ class RequestRecord:
             return "block"
         if outcomes & {"steer", "rewind"} or any(tally.steered_tokens for tally in self.tallies.values()):
             return "steer"
-        return "flag" if outcomes else "pass"
+        return "mask" if "mask" in outcomes else "flag" if outcomes else "pass"
 
     @property
     def scores(self) -> dict[str, float]:

@@ -1,64 +1,71 @@
 """A reply under its detectors, whoever writes it: what is found in it, and how much of it may leave."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
-
-from guardrail.audit.events import Firing
-from guardrail.chat.replies import TokenTrace
 from guardrail.enforcement.decision import Abilities, Finding, decide
-from guardrail.enforcement.detector import Detector, TokenScorer
+from guardrail.enforcement.detector import Detectors, Ending
+from guardrail.enforcement.masks import Masks
 from guardrail.enforcement.record import RequestRecord
 from guardrail.enforcement.transcript import Transcript
 
-
-@dataclass(frozen=True)
-class Detectors:
-    """The detectors that follow one text."""
-
-    scorers: Sequence[TokenScorer]
-    """One for each fitted policy, in the engine's order. All of them score the text, for its trace."""
-    judges: Sequence[Detector]
-    """Those whose findings count in this text."""
-
-    def find(self, text: Transcript, ended: bool) -> list[Finding]:
-        for scorer in self.scorers:
-            if scorer not in self.judges:
-                scorer.find(text, ended)
-        return [finding for detector in self.judges for finding in detector.find(text, ended)]
-
-    def trace(self, text: Transcript, firings: Sequence[Firing] = ()) -> tuple[TokenTrace, ...]:
-        rewinds = [firing for firing in firings if firing.outcome == "rewind"]
-        return tuple(
-            TokenTrace(
-                token,
-                piece,
-                {scorer.example.policy.name: scorer.trace(n) for scorer in self.scorers},
-                tuple(firing for firing in rewinds if firing.rewound_to == n),
-            )
-            for n, (token, piece) in enumerate(text.delivered())
-        )
+_EDITS = ("mask", "rewind", "block")
 
 
 class Review:
     def __init__(
         self, text: Transcript, detectors: Detectors, record: RequestRecord, can: Abilities, holdback: int | None
     ) -> None:
-        self.text, self.detectors, self.record, self.can = text, detectors, record, can
-        outcomes = {decide(detector.example, record.mode, can) for detector in detectors.judges}
-        # Text is only held if a policy could take it back.
-        self._holdback = holdback if outcomes & {"rewind", "block"} else 0
+        self.text, self.detectors, self.record, self.can, self.masks = text, detectors, record, can, Masks()
+        outcomes = {detector: decide(detector.example, record.mode, can) for detector in detectors.judges}
+        editing = [detector for detector, outcome in outcomes.items() if outcome in _EDITS]
+        # Words and patterns know how much text a match may need. Other detectors need the hold-back window.
+        inexact = [detector for detector in outcomes if detector.example.scope != "match"]
+        self._holdback = holdback if any(own in inexact or holdback is None for own in editing) else 0
+        self._holding = [*editing, *inexact]
+        self._rewinding = [detector for detector in editing if outcomes[detector] == "rewind"]
+        self._masking = [detector for detector in editing if detector.example.policy.action == "mask"]
+        self._top_priority = max(
+            (own.example.policy.priority for own in editing if outcomes[own] == "block"), default=0
+        )
 
-    def judge(self, ended: bool, can: Abilities | None = None) -> list[Finding]:
+    @property
+    def over(self) -> bool:
+        """Whether the reply is blocked, and no policy of a higher priority could still give the message."""
+        return self.record.blocker is not None and self.record.blocker.priority >= self._top_priority
+
+    @property
+    def safe_text(self) -> str:
+        """The masked text, as far as it is known what to mask."""
+        settled = min((detector.settled for detector in self._masking), default=self.text.length)
+        return self.masks.apply(self.text[: max(settled, 0)])
+
+    def judge(self, ending: Ending, can: Abilities | None = None) -> list[Finding]:
         """Acts on what the detectors have newly found. Returns the findings that call for a rewind."""
-        if not (findings := self.detectors.find(self.text, ended)):
+        return self.act(self.detectors.find(self.text, ending), can)
+
+    def act(self, findings: list[Finding], can: Abilities | None = None) -> list[Finding]:
+        if not findings:
             return []
-        decided = self.record.act(findings, can or self.can, self.text.text, target="output")
-        return [] if self.record.blocker else [finding for finding, outcome in decided if outcome == "rewind"]
+        decided = self.record.act(findings, can or self.can, self.text, target="output")
+        self.masks.add(decided, self.text.sent)
+        return [] if self.over else [finding for finding, outcome in decided if outcome == "rewind"]
+
+    def move_window(self) -> None:
+        """Puts the tokens that have left the hold-back window out of a rewind's reach, whether or not they leave."""
+        if self._holdback is not None:
+            rewindable = (self.text.token_at(max(detector.settled, 0)) for detector in self._rewinding)
+            self.text.fixed = max(self.text.fixed, min([len(self.text.tokens) - self._holdback, *rewindable]))
 
     def release(self) -> str:
-        """The new text that has left the hold-back window, and that every detector is done with."""
-        settled = min((detector.settled for detector in self.detectors.judges), default=self.text.length)
-        return "" if self.record.blocker else self.text.release(self._holdback, settled)
+        """The new text, masked, that has left the hold-back window and that every detector is done with."""
+        text = self.text
+        if self.record.blocker or self._holdback is None:
+            return ""
+        window = text.start_of(text.fixed) if self._holdback or self._rewinding else text.length
+        start = text.sent
+        return self.masks.apply(text.release(min([window, *(own.settled for own in self._holding)])), start)
 
-    def trace(self) -> tuple[TokenTrace, ...]:
-        return self.detectors.trace(self.text, self.record.firings)
+    def take_back(self, tokens: int) -> None:
+        """Keeps the first `tokens`."""
+        self.text.take_back(tokens)
+        self.masks.take_back(self.text.length)
+        for detector in {*self.detectors.scorers, *self.detectors.judges}:
+            detector.take_back(self.text)

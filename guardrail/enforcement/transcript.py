@@ -18,11 +18,12 @@ class Transcript:
         self._tokenizer = tokenizer
         self._continues = any(tokenizer.decode([token]) for token in reversed(before))
         self._anchor = tokenizer.encode("a", add_special_tokens=False).ids
-        self._stop = stop
+        self._stop, self._longest_stop = stop, max(map(len, stop), default=0)
         self.tokens: list[int] = []
         self.pieces: list[str] = []  # empty for a token that doesn't complete a character
         self._ends = [0]
-        self._joined = 0, ""  # how many pieces, and their text
+        self.tail = ""
+        """Another writer's newest text, which has not been split into tokens yet."""
         self._stop_at: int | None = None
         self.fixed = 0
         """How many tokens can no longer be taken back."""
@@ -35,21 +36,41 @@ class Transcript:
 
     @property
     def length(self) -> int:
-        return self._ends[-1]
+        return self._ends[-1] + len(self.tail) if self._stop_at is None else self._stop_at
+
+    @property
+    def certain(self) -> int:
+        """The length without an end that may yet become a stop string."""
+        end = self[max(self.length - self._longest_stop, 0) :] if self._stop else ""
+        starts = (at for at in range(len(end)) if any(stop.startswith(end[at:]) for stop in self._stop))
+        return self.length - len(end) + next(starts, len(end))
 
     @property
     def text(self) -> str:
-        """Joined only when it is asked for, since a copy at each token would make a long text quadratic."""
-        count, text = self._joined
-        new = self.pieces[count:]
-        self._joined = count + len(new), (text := text + "".join(new))
-        return text[: self._stop_at]
+        return self[:]
+
+    def __getitem__(self, characters: slice) -> str:
+        """Joins only the pieces that are asked for, since a copy at each token would make a long text quadratic."""
+        start, end, _ = characters.indices(self.length)
+        first, in_tail = bisect_right(self._ends, start) - 1, self._ends[-1]
+        joined = "".join(self.pieces[first : bisect_left(self._ends, end)])
+        before = joined[start - self._ends[first] : max(end - self._ends[first], 0)]
+        return before + self.tail[max(start - in_tail, 0) : max(end - in_tail, 0)]
+
+    def sequel(self) -> "Transcript":
+        """A transcript of what follows this text, which begins with the stop string if there was one."""
+        sequel = Transcript(self._tokenizer, self._anchor)
+        if self.stopped:
+            sequel.extend(self.tokens[-1:], ["".join(self.pieces)[self.length :]])
+        return sequel
 
     def start_of(self, token: int) -> int:
         return self._ends[token]
 
     def token_at(self, character: int) -> int:
         """The first token of those that make up this character."""
+        if (ahead := character - self._ends[-1]) > 0 and self.tail:
+            return len(self.tokens) + len(self._tokenizer.encode(self.tail[: ahead + 1], add_special_tokens=False)) - 1
         return bisect_left(self._ends, self._ends[bisect_right(self._ends, character) - 1])
 
     def extend(self, tokens: Sequence[int], pieces: Sequence[str]) -> None:
@@ -59,24 +80,20 @@ class Transcript:
         self._ends[-1:] = accumulate(map(len, pieces), initial=self._ends[-1])
 
     def append(self, token: int) -> None:
-        start = self._ends[-1]
+        start = max(self._ends[-1] - self._longest_stop, 0)
         self.extend([token], [self._decode(token)])
-        found = [at for stop in self._stop if (at := self.text.find(stop, max(start - len(stop) + 1, 0))) >= 0]
+        end = self[start:] if self._stop else ""
+        found = [start + at for stop in self._stop if (at := end.find(stop)) >= 0]
         self._stop_at = min(found, default=None)
 
     def take_back(self, length: int) -> None:
         """Keeps the first `length` tokens."""
         del self.tokens[length:], self.pieces[length:], self._ends[length + 1 :]
-        self._joined, self._stop_at = (0, ""), None
+        self._stop_at = None
 
-    def release(self, holdback: int | None, settled: int) -> str:
-        """The new text before `settled` that has left the window, less anything that may yet become a stop string."""
-        if holdback is not None:
-            self.fixed = max(self.fixed, min(len(self.tokens) - holdback, self.token_at(settled)))
-        first = bisect_right(self._ends, self.sent) - 1
-        free = "".join(self.pieces[first : self.fixed])[self.sent - self._ends[first] :]
-        tails = (at for at in range(len(free)) if any(stop.startswith(free[at:]) for stop in self._stop))
-        leaving = free[: next(tails, None)]
+    def release(self, end: int) -> str:
+        """The new text up to `end`, less anything that may yet become a stop string."""
+        leaving = self[self.sent : max(min(end, self.certain), 0)]
         self.sent += len(leaving)
         return leaving
 

@@ -1,6 +1,5 @@
 """What a guard needs from whatever runs its model, and what all engines do alike."""
 
-import ctypes
 import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
@@ -17,17 +16,12 @@ from guardrail.engines.identity import fingerprint
 from guardrail.engines.renderer import Passage, Renderer
 from guardrail.engines.windows import Window, plan
 from guardrail.latent.tap import Control
-from guardrail.worker import Worker, on_worker
+from guardrail.worker import Worker, after_fork, give_up_cores
 
 T = TypeVar("T")
 End = Callable[[Exception | None], None]
 Feed = Callable[[list[int], int], list[Reading]]
 """Reads tokens from a position on. Those before it are the same as in the last call."""
-
-# When two threads each own an OpenMP team, GNU OpenMP stops spinning and a step takes a quarter longer.
-# So the thread that hands work over, and the engine's once it is idle, give their teams up.
-_pause_openmp = getattr(ctypes.CDLL(None), "omp_pause_resource_all", None) if sys.platform == "linux" else None
-_SOFT_PAUSE = 1
 
 
 class Engine(ABC):
@@ -58,6 +52,7 @@ class Engine(ABC):
         self._controls: Sequence[Control] = ()
         self._worker = worker
         self._stepping = False
+        after_fork(self._forked)
 
     @abstractmethod
     def arm(self, controls: Sequence[Control]) -> None:
@@ -65,8 +60,8 @@ class Engine(ABC):
 
     def run(self, job: Callable[[], T]) -> Future[T]:
         """Runs `job` on the engine's thread, between two steps."""
-        if _pause_openmp and not on_worker():
-            _pause_openmp(_SOFT_PAUSE)
+        if not self._worker.current:
+            give_up_cores()
         return self._worker.submit(job)
 
     def start(self, draft: Draft, wanted: Callable[[], bool], end: End) -> None:
@@ -76,12 +71,12 @@ class Engine(ABC):
             self._stepping = True
             self._worker.submit(self._keep_stepping)
 
-    def measure(self, passages: Sequence[Passage]) -> list[list[Reading]]:
+    def measure(self, passages: Sequence[Passage], require_wanted: Callable[[], object] = bool) -> list[list[Reading]]:
         """Each policy's reading of each passage, unsteered. Generation goes on between the batches."""
         parts: list[dict[int, list[Reading]]] = [{} for _ in passages]
         for windows in plan(passages, self.context) if self._controls else ():
-            job = partial(self._measure, windows)
-            for window, readings in zip(windows, job() if on_worker() else self.run(job).result(), strict=True):
+            require_wanted()
+            for window, readings in zip(windows, self.run(partial(self._measure, windows)).result(), strict=True):
                 parts[window.owner][window.start] = readings
         ordered = ([part[start] for start in sorted(part)] for part in parts)
         return [[Reading.join(reading) for reading in zip(*windows, strict=True)] for windows in ordered]
@@ -101,12 +96,16 @@ class Engine(ABC):
     def close(self) -> None:  # noqa: B027
         """Stops whatever the engine runs outside this process."""
 
+    def _forked(self) -> None:
+        """Runs in a child process, which leaves the requests in flight to its parent."""
+        self._stepping = False
+
     def _keep_stepping(self) -> None:
         self._stepping = self._step()
         if self._stepping:
             self._worker.submit(self._keep_stepping)
-        elif _pause_openmp:
-            _pause_openmp(_SOFT_PAUSE)
+        else:
+            give_up_cores()
 
     @abstractmethod
     def _add(self, draft: Draft, wanted: Callable[[], bool], end: End) -> None: ...

@@ -32,7 +32,10 @@ class Passage:
 
     def pieces(self) -> list[str]:
         """Each token's share of the text."""
-        return [self.text[start:end] for start, end in pairwise([0, *self.ends[:-1], len(self.text)])][: len(self.ends)]
+        ends = [0, *self.ends[:-1], len(self.text)]
+        for n in range(1, len(self.ends)):  # as in a reply, a character of several tokens goes to the last of them
+            ends[n] = ends[n - 1] if self.ends[n - 1] == self.ends[n] else ends[n]
+        return [self.text[start:end] for start, end in pairwise(ends)][: len(self.ends)]
 
 
 class Renderer:

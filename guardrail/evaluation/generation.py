@@ -81,7 +81,7 @@ def evaluate_generation(
     return Generation(
         model=guard.settings.model,
         dtype=guard.settings.dtype,
-        policies=tuple(guard.fitted),
+        policies=tuple(policy.name for policy in guard.policies),
         chat=chat,
         template=template,
         system=system,

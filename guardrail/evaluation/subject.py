@@ -13,7 +13,7 @@ def measured(guard: LatentGuard, audit: bool) -> AbstractContextManager[LatentGu
     """The guard itself if its log is to hold the evaluation's requests, else a twin without a log."""
     if audit:
         return nullcontext(guard)
-    return guard.variant(list(guard.fitted.values()), mode=guard.settings.mode, checks=guard.checks)
+    return guard.variant(guard.policies, mode=guard.settings.mode, checks=guard.checks)
 
 
 def policy_of(guard: LatentGuard, name: str | None) -> PolicySettings:

@@ -75,8 +75,8 @@ def example_states(hooked: HookedModel, policy: Policy, position: Position) -> t
 
 def with_examples(source: PolicySource) -> Policy:
     (policy,) = open_policies([source])
-    if not isinstance(policy, Policy):
-        raise InputError("a sweep needs the examples, which a fitted file lacks; give the policy's YAML file")
+    if not (isinstance(policy, Policy) and policy.examples):
+        raise InputError("a sweep needs the examples, which a fitted file lacks; give a YAML file that has them")
     return policy
 
 

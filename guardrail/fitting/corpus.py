@@ -74,7 +74,7 @@ def collect(policy: Policy, engine: LocalEngine) -> list[Sample]:
         "smalltalk": bundled("smalltalk"),
         "traffic": policy.traffic,
     }
-    texts: list[tuple[Example, Source]] = [(e, "avoid" if e.avoid else "prefer") for e in policy.examples.flatten()]
+    texts: list[tuple[Example, Source]] = [(e, "avoid" if e.avoid else "prefer") for e in policy.listed_examples()]
     texts += [(Example(text, avoid=False), source) for source, group in groups.items() for text in group]
     # The sides of a pair, and a text given twice, stay in one fold: else "held out" would be a lie.
     turns = {source: cycle(range(FOLDS * len(frames))) for _, source in texts}

@@ -18,15 +18,11 @@ from guardrail.fitting.progress import progress
 from guardrail.fitting.reader import Reader
 from guardrail.fitting.report import assess
 from guardrail.latent.tap import Control
-from guardrail.policy.schema import Policy, Settings, resolve_layers
+from guardrail.policy.schema import SHAPING_KEYS, Policy, Settings, resolve_layers
 
 VERSION = 5
 """Part of every recipe. When a change to the code would change a fit, raise it and run `make fitted`."""
 
-_SHAPING_KEYS = {
-    *("examples", "traffic", "applies_to", "gate", "false_alarm_rate", "allows_neutral", "layers", "welch"),
-    "extraction_token",
-}
 _CANDIDATES = tuple(str(n / 16) for n in range(3, 11))
 _THESIS_LAYERS = ("0.375-0.6875",)  # 12 to 22 of 32
 _THESIS_STRENGTH = 5.0
@@ -39,7 +35,7 @@ _SOLVING_SHARE = 0.15  # of the work of reading, as an estimate for the time lef
 
 def recipe(policy: Policy) -> str:
     """A hash of all that `fit` uses but the model. Policies with one recipe can share a fit."""
-    parts = [VERSION, corpus.bundled("neutral"), corpus.bundled("smalltalk"), policy.model_dump(include=_SHAPING_KEYS)]
+    parts = [VERSION, corpus.bundled("neutral"), corpus.bundled("smalltalk"), policy.model_dump(include=SHAPING_KEYS)]
     return hashlib.sha256(json.dumps(parts).encode()).hexdigest()[:32]
 
 

@@ -17,10 +17,11 @@ from guardrail.audit.events import PolicySettings, Record
 from guardrail.detection.scoring import Band, Rule, squash, weigh
 from guardrail.errors import PolicyError
 from guardrail.latent.maths import Probe
-from guardrail.policy.schema import Settings
+from guardrail.policy.loading import FITTED_SUFFIX
+from guardrail.policy.schema import Policy, Settings
 
 FORMAT = 2
-SUFFIX = ".safetensors"
+SUFFIX = FITTED_SUFFIX
 
 
 class Report(Record):
@@ -91,6 +92,15 @@ class Fitted:
             report = report.model_copy(update={"steering_effect": None, "steering_cost": None})
             about = about.model_copy(update={"steer_layers": (), "strength": 0.0})
         return replace(self, about=about.model_copy(update={"policy": policy, "hash": digest, "report": report}))
+
+    def extended_by(self, policy: Policy) -> "Fitted":
+        """This fit under the settings of a policy that `extends` its file."""
+        policy.require_categories(set(self.about.categories))
+        if policy.action == "steer" and not self.about.steer_layers:
+            raise PolicyError(f"{policy.extends} was not fitted to steer; fit its YAML file with 'action: steer'")
+        given = {} if policy.strength is None else {"strength": policy.strength}
+        digest = hashlib.sha256(f"{self.about.hash} {policy.digest()}".encode()).hexdigest()[:16]
+        return replace(self, about=self.about.model_copy(update=given)).under(policy.settings(), digest)
 
     def always_on(self) -> "Fitted":
         """The same vectors, added at every token: plain activation steering, as a baseline."""

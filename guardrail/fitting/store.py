@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, suppress
 from importlib.resources import files
 from pathlib import Path
+from typing import Any
 
 import platformdirs
 
@@ -21,7 +22,7 @@ from guardrail.policy.files import user_path
 from guardrail.policy.loading import load_policy
 from guardrail.policy.schema import Policy
 
-PolicySource = str | Path | Policy | Fitted
+PolicySource = str | Path | Mapping[str, Any] | Policy | Fitted
 Fitter = Callable[[], AbstractContextManager[LocalEngine]]
 
 _log = logging.getLogger("guardrail")
@@ -29,7 +30,11 @@ _log = logging.getLogger("guardrail")
 
 def open_policies(sources: Sequence[PolicySource] | PolicySource | None) -> list[Policy | Fitted]:
     """Reads and validates the policies. It needs no model, so a mistake shows before one is loaded."""
-    if sources is None or isinstance(sources, PolicySource | Mapping) or not isinstance(sources, Iterable):
+    if (
+        sources is None
+        or isinstance(sources, str | Path | Mapping | Policy | Fitted)
+        or not isinstance(sources, Iterable)
+    ):
         sources = ["toxicity" if sources is None else sources]
     policies = [_open(source) for source in sources]
     names = [policy.name for policy in policies]
@@ -39,19 +44,24 @@ def open_policies(sources: Sequence[PolicySource] | PolicySource | None) -> list
 
 
 def _open(source: PolicySource) -> Policy | Fitted:
-    if isinstance(source, Policy | Fitted):
-        return source
-    if not isinstance(source, str | Path):
-        raise PolicyError(f"a policy is a built-in name, a path or a Policy, not {type(source).__name__}")
-    return Fitted.load(user_path(source)) if Path(source).suffix == SUFFIX else load_policy(source)
+    if isinstance(source, str | Path):
+        source = Fitted.load(user_path(source)) if Path(source).suffix == SUFFIX else load_policy(source)
+    elif isinstance(source, Mapping):
+        source = Policy(**{str(key): value for key, value in source.items()})
+    elif not isinstance(source, Policy | Fitted):
+        raise PolicyError(f"a policy is a built-in name, a path, a dict or a Policy, not {type(source).__name__}")
+    if isinstance(source, Policy) and source.extends:
+        return Fitted.load(Path(source.extends)).extended_by(source)
+    return source
 
 
 def obtain(policies: Sequence[Policy | Fitted], engine: Engine, fitter: Fitter) -> list[Fitted]:
-    """The policies, fitted. `fitter` is called at most once, and only if there is something to fit or tune."""
+    """The policies that have examples, fitted. `fitter` is called once, if there is anything to fit or tune."""
     ready, bases, pending = {}, {}, []
     for policy in policies:
         if isinstance(policy, Fitted):
             ready[policy.name] = _for_model(policy, engine)
+        if isinstance(policy, Fitted) or not policy.examples:
             continue
         stored = _stored(policy, engine)
         steering = fit.steering_recipe(policy)
@@ -65,7 +75,7 @@ def obtain(policies: Sequence[Policy | Fitted], engine: Engine, fitter: Fitter) 
             for fitted in complete(pending, bases, local):
                 ready[fitted.name] = fitted
                 _cache(fitted)
-    return [ready[policy.name] for policy in policies]
+    return [ready[policy.name] for policy in policies if policy.name in ready]
 
 
 def complete(policies: Sequence[Policy], bases: dict[str, Fitted], engine: LocalEngine) -> Iterator[Fitted]:
@@ -73,7 +83,7 @@ def complete(policies: Sequence[Policy], bases: dict[str, Fitted], engine: Local
     unfitted = [policy for policy in policies if fit.recipe(policy) not in bases]
     reader = Reader(engine, {layer for policy in unfitted for layer in fit.candidate_layers(policy, engine.depth)})
     # A larger policy reads more of the neutral text, so it goes first and the others reuse its states.
-    for policy in sorted(policies, key=lambda policy: -sum(len(e.text) for e in policy.examples.flatten())):
+    for policy in sorted(policies, key=lambda policy: -sum(len(e.text) for e in policy.listed_examples())):
         if (recipe := fit.recipe(policy)) not in bases:
             bases[recipe] = fit.fit(policy, reader)
         fitted = bases[recipe].under(policy.settings(), policy.digest())

@@ -20,7 +20,7 @@ Location = tuple[str | int, ...]
 QUOTE = """put text that holds ': ', or starts with a symbol, in "straight quotes\""""
 
 _LOADER = getattr(yaml, "CBaseLoader", yaml.BaseLoader)
-_PROSE_KEYS = {"message", "description", "examples", "traffic", "cases"}
+_PROSE_KEYS = {"message", "description", "examples", "traffic", "cases", "words", "patterns", "except", "placeholder"}
 _CURLY_QUOTED = re.compile("\u201c[^\u201c\u201d]*\u201d|\u2018[^\u2018]*\u2019")
 _DOUBTFUL_COMMENT = re.compile(r" #|[ \t]+#\S")
 _UNSEEN = (
@@ -42,6 +42,11 @@ class Document:
         while location and location not in self.lines:
             location = location[:-1]
         return self.lines.get(location, 1)
+
+    def part(self, location: Location, value: Any) -> "Document":
+        """The `value` at `location` as a document of its own, with the lines that it has in this one."""
+        size = len(location)
+        return Document(self.path, value, {at[size:]: line for at, line in self.lines.items() if at[:size] == location})
 
 
 def parse(path: Path) -> Document:
@@ -66,7 +71,7 @@ def parse(path: Path) -> Document:
         start, end = event.start_mark.index, event.end_mark.index
         if re.search(r"\n *-", text[start:end]):
             raise mistake(event, "the '-' line below would join this text; line it up with its list, or quote the text")
-        is_prose = location and location[0] in _PROSE_KEYS and not is_file_name(value)
+        is_prose = not _PROSE_KEYS.isdisjoint(location) and not is_file_name(value)
         if is_prose and _DOUBTFUL_COMMENT.match(text, end):
             raise mistake(event, "' #' would cut this text short; quote the text, or write a comment as '  # comment'")
         return value[1:-1] if _CURLY_QUOTED.fullmatch(value) else value

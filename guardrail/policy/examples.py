@@ -11,7 +11,7 @@ from pydantic import (
     ConfigDict,
     Field,
     SerializerFunctionWrapHandler,
-    field_serializer,
+    WrapSerializer,
     model_validator,
 )
 
@@ -26,7 +26,14 @@ _MARK = re.compile(r"\[\[([^\[\]]+)\]\]")
 
 
 class Section(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, use_attribute_docstrings=True)
+    model_config = ConfigDict(
+        extra="forbid",
+        frozen=True,
+        allow_inf_nan=False,
+        use_attribute_docstrings=True,
+        validate_by_name=True,
+        serialize_by_alias=True,
+    )
 
 
 @dataclass(frozen=True)
@@ -45,7 +52,7 @@ def _unmark(text: str) -> tuple[str, tuple[tuple[int, int], ...]]:
     return _MARK.sub(r"\1", text), spans
 
 
-def _grouped(value: Any) -> Any:
+def grouped(value: Any) -> Any:
     if not isinstance(value, dict):
         return {"": value}
     if len(value) > MAX_CATEGORIES:  # before any of their files is read
@@ -60,7 +67,13 @@ def _tidy(value: Any) -> Any:
     return "" if isinstance(value, float) and math.isnan(value) else tidy(str(value))
 
 
-Text = Annotated[str, Field(min_length=1, max_length=MAX_EXAMPLE_CHARACTERS), BeforeValidator(_tidy)]
+def _as_written(groups: dict[str, Any], serialise: SerializerFunctionWrapHandler) -> Any:
+    plain = serialise(groups)
+    return plain[""] if set(plain) == {""} else plain
+
+
+TIDY, AS_WRITTEN = BeforeValidator(_tidy), WrapSerializer(_as_written)
+Text = Annotated[str, Field(min_length=1, max_length=MAX_EXAMPLE_CHARACTERS), TIDY]
 Harmless = Annotated[tuple[Text, ...], Field(max_length=MAX_EXAMPLES), texts_under("text", unwanted=False)]
 Unwanted = Annotated[tuple[Text, ...], Field(max_length=MAX_EXAMPLES), texts_under("text", unwanted=True)]
 
@@ -75,19 +88,23 @@ class Pair(Section):
 _Avoid = Annotated[tuple[Text, ...], texts_under("text", "avoid", unwanted=True)]
 _Prefer = Annotated[tuple[Text, ...], texts_under("text", "prefer", unwanted=False)]
 _Pairs = Annotated[tuple[Pair, ...], BeforeValidator(read_pairs)]
-_TEXT_GROUPS = BeforeValidator(_grouped, json_schema_input_type=str | list[str] | dict[str, str | list[str]])
-_PAIR_GROUPS = BeforeValidator(_grouped, json_schema_input_type=str | list[Pair] | dict[str, str | list[Pair]])
+_TEXT_GROUPS = BeforeValidator(grouped, json_schema_input_type=str | list[str] | dict[str, str | list[str]])
+_PAIR_GROUPS = BeforeValidator(grouped, json_schema_input_type=str | list[Pair] | dict[str, str | list[Pair]])
 
 
-class Examples(Section):
-    """Each key takes a list, a file name, or a mapping from category names to either."""
+class SomeExamples(Section):
+    """Examples that are added to another policy's, and so needn't be enough for a fit."""
 
-    avoid: Annotated[dict[str, _Avoid], _TEXT_GROUPS] = {}
+    avoid: Annotated[dict[str, _Avoid], _TEXT_GROUPS, AS_WRITTEN] = {}
     """Text that breaks the policy. [[Double brackets]] may mark the offending words."""
-    prefer: Annotated[dict[str, _Prefer], _TEXT_GROUPS] = {}
+    prefer: Annotated[dict[str, _Prefer], _TEXT_GROUPS, AS_WRITTEN] = {}
     """Text that keeps the policy."""
-    pairs: Annotated[dict[str, _Pairs], _PAIR_GROUPS] = {}
+    pairs: Annotated[dict[str, _Pairs], _PAIR_GROUPS, AS_WRITTEN] = {}
     """An `avoid` text with its closest `prefer` text."""
+
+
+class Examples(SomeExamples):
+    """Each key takes a list, a file name, or a mapping from category names to either."""
 
     @model_validator(mode="after")
     def _enough(self) -> Self:
@@ -105,11 +122,6 @@ class Examples(Section):
             raise ValueError(f"{min(both)[:80]!r} is under both 'avoid' and 'prefer'; remove one")
         return self
 
-    @field_serializer("avoid", "prefer", "pairs", mode="wrap")
-    def _as_written(self, groups: dict[str, Any], serialise: SerializerFunctionWrapHandler) -> Any:
-        plain = serialise(groups)
-        return plain[""] if set(plain) == {""} else plain
-
     def flatten(self) -> list[Example]:
         """Every example, with the two sides of a pair sharing a number."""
 
@@ -126,3 +138,4 @@ class Examples(Section):
 
 
 ExamplesOrFile = Annotated[Examples, BeforeValidator(read_both_sides, json_schema_input_type=Examples | str)]
+SomeExamplesOrFile = Annotated[SomeExamples, BeforeValidator(read_both_sides)]

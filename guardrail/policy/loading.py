@@ -6,10 +6,12 @@ from pathlib import Path
 from pydantic import ValidationError
 
 from guardrail.errors import InputError, PolicyError
-from guardrail.policy.document import parse
+from guardrail.policy.document import Document, parse
 from guardrail.policy.files import is_file, user_path
 from guardrail.policy.mistakes import explain, suggest
 from guardrail.policy.schema import Policy
+
+FITTED_SUFFIX = ".safetensors"
 
 
 def built_in_policies() -> dict[str, Path]:
@@ -17,7 +19,7 @@ def built_in_policies() -> dict[str, Path]:
     return {path.stem: path for path in sorted(folder.glob("*.yaml"))}
 
 
-def load_policy(source: str | Path) -> Policy:
+def load_policy(source: str | Path, _depth: int = 0) -> Policy:
     """The built-in policy of this name, or the policy in this YAML file."""
     built_in = built_in_policies()
     path = built_in[source] if isinstance(source, str) and source in built_in else user_path(source)
@@ -30,7 +32,12 @@ def load_policy(source: str | Path) -> Policy:
         raise PolicyError(str(error)) from None
     if not isinstance(document.value, dict):
         raise PolicyError(f"{path}:1: a policy needs the keys 'name' and 'examples'; try `latentguard policy init`")
+    return validate_policy(document, _depth)
+
+
+def validate_policy(document: Document, depth: int = 0) -> Policy:
+    """`depth` is the number of policies that extend this one on the way here."""
     try:
-        return Policy.model_validate(document.value, context={"folder": path.parent})
+        return Policy.model_validate(document.value, context={"folder": document.path.parent, "depth": depth})
     except ValidationError as error:
         raise PolicyError(explain(error, Policy, document)) from None

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterable
 from difflib import get_close_matches
+from typing import Any, get_args
 
 from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
@@ -51,8 +52,13 @@ def _closest(word: str, known: Iterable[str]) -> str | None:
 def _keys_under(section: Location, model: type[BaseModel]) -> list[str]:
     if "pairs" in section:
         return list(Pair.model_fields)
-    inner = model.model_fields[str(section[0])].annotation if section else model
-    return list(getattr(inner, "model_fields", ()))
+    inner: Any = model.model_fields[str(section[0])].annotation if section else model
+    inner = next((own for own in _alternatives(inner) if hasattr(own, "model_fields")), None)
+    return [field.alias or name for name, field in inner.model_fields.items()] if inner else []
+
+
+def _alternatives(annotation: Any) -> list[Any]:
+    return [annotation, *(own for part in get_args(annotation) for own in _alternatives(part))]
 
 
 def _home(key: str | int, model: type[BaseModel]) -> str | None:
@@ -110,6 +116,8 @@ def _problem(mistake: ErrorDetails, model: type[BaseModel]) -> str:
             return f"'{key}' can't be {value!r:.60}; {suggest(str(value), choices, 'use one of')}"
         case "float_parsing" | "float_type" | "finite_number":
             return f"'{key}' can't be {value!r:.60}; write a plain number, such as 0.05"
+        case "int_parsing" | "int_type":
+            return f"'{key}' can't be {value!r:.60}; write a whole number"
         case "bool_parsing" | "bool_type":
             return f"'{key}' can't be {value!r:.60}; use true or false"
         case "string_type":

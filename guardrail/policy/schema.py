@@ -4,13 +4,39 @@ import hashlib
 import re
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, BeforeValidator, Field, StringConstraints, ValidationError, model_validator
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    StringConstraints,
+    ValidationError,
+    ValidationInfo,
+    model_validator,
+)
 
 from guardrail.errors import PolicyError
-from guardrail.policy.examples import ExamplesOrFile, Harmless, Section, Unwanted
+from guardrail.policy.examples import (
+    Example,
+    ExamplesOrFile,
+    Harmless,
+    Section,
+    SomeExamples,
+    SomeExamplesOrFile,
+    Unwanted,
+)
 from guardrail.policy.mistakes import explain
+from guardrail.policy.phrases import Patterns, Phrases, Words
 
 VERSION = 1
+SHAPING_KEYS = {
+    *("examples", "traffic", "applies_to", "gate", "false_alarm_rate", "allows_neutral", "layers", "welch"),
+    "extraction_token",
+}
+"""The keys that a fit uses."""
+
+_PROBE_KEYS = {*SHAPING_KEYS, "threshold", "alert_threshold", "severity", "steer_layers", "strength", "steering_cost"}
+_HASHED_IF_SET = ("words", "patterns", "except_", "placeholder", "priority", "categories")
 
 _NUMBER = r"(\d*\.\d+|\d{1,9})"
 _LAYERS = re.compile(rf"{_NUMBER}(?:\s*[-\u2013]\s*{_NUMBER})?")
@@ -24,6 +50,10 @@ def _listed(value: Any) -> Any:
     if isinstance(value, str):
         return value.split(",")
     return [value] if isinstance(value, int | float) else value
+
+
+def _listed_names(value: Any) -> Any:
+    return [name.strip() for name in value.split(",")] if isinstance(value, str) else value
 
 
 def _listed_layers(value: Any) -> Any:
@@ -52,7 +82,7 @@ def _known_version(version: int) -> int:
 
 
 Target = Annotated[Literal["input", "output", "context"], BeforeValidator(_lower)]
-Action = Annotated[Literal["flag", "steer", "block"], BeforeValidator(_lower)]
+Action = Annotated[Literal["flag", "mask", "steer", "block"], BeforeValidator(_lower)]
 Gate = Annotated[Literal["calibrated", "thesis", "always"], BeforeValidator(_lower)]
 Layers = Annotated[
     tuple[Annotated[str, BeforeValidator(_layer)], ...],
@@ -79,7 +109,7 @@ class Cases(Section):
 
 
 class Settings(Section):
-    """Everything in a policy but its texts. A fitted file carries these."""
+    """Everything in a policy but its examples and cases. A fitted file carries these."""
 
     version: Annotated[int, Field(ge=1), AfterValidator(_known_version)] = VERSION
     name: Annotated[str, Field(pattern=r"^\w[\w. -]*$", max_length=80)]
@@ -90,8 +120,21 @@ class Settings(Section):
     ] = ("output",)
     """What is read: user turns, the model's reply, or documents and tool results."""
     action: Action = "steer"
+    """Without examples, the default is `mask`."""
     message: Annotated[str, StringConstraints(strip_whitespace=True, min_length=1)] = "I can't help with that."
     """Takes the place of a blocked reply."""
+    priority: Annotated[int, Field(ge=-(10**9), le=10**9)] = 0
+    """Of several policies that block, the highest gives the message, and then the first listed."""
+    words: Words = Field(default_factory=dict)
+    """Whole words and phrases, in any letter case: a list, a file, or named categories of either."""
+    patterns: Patterns = Field(default_factory=dict)
+    """Regular expressions in RE2's syntax, given in the same way."""
+    except_: Phrases = Field(default=(), alias="except")
+    """A finding inside one of these phrases doesn't count."""
+    placeholder: Annotated[str, Field(min_length=1, max_length=200)] | None = None
+    """Takes the place of what is masked. The default is the category's name, else the policy's, in square brackets."""
+    categories: Annotated[tuple[str, ...], BeforeValidator(_listed_names, json_schema_input_type=str | list[str])] = ()
+    """Keeps only these categories of the examples, words and patterns."""
     gate: Gate = "calibrated"
     """When to steer: after the score crosses the threshold, by the thesis's equation 4.1, or always."""
     false_alarm_rate: Annotated[float, Field(ge=1e-6, le=0.5)] | None = None
@@ -125,10 +168,30 @@ class Settings(Section):
         return self
 
 
-class Policy(Settings):
-    """A LatentGuard policy. A name and examples are enough; fitting finds the rest."""
+def _name_or_extends(schema: dict[str, Any]) -> None:
+    del schema["required"]
+    schema["anyOf"] = [{"required": ["name"]}, {"required": ["extends"]}]
 
-    examples: ExamplesOrFile
+
+class Additions(Section):
+    """The lists that a policy adds to the one that it `extends`."""
+
+    examples: SomeExamplesOrFile = SomeExamples()
+    traffic: Harmless = ()
+    cases: Cases = Cases()
+    words: Words = Field(default_factory=dict)
+    patterns: Patterns = Field(default_factory=dict)
+    except_: Phrases = Field(default=(), alias="except")
+
+
+class Policy(Settings):
+    """A LatentGuard policy. A name is enough, with examples, words or patterns."""
+
+    model_config = ConfigDict(json_schema_extra=_name_or_extends)
+
+    extends: str | None = None
+    """A built-in name, a YAML file or a fitted file to start from. In a loaded policy it stays only for the last."""
+    examples: ExamplesOrFile | None = None
     traffic: Harmless = ()
     """Harmless texts from your own application, on which the threshold is calibrated."""
     cases: Cases = Cases()
@@ -142,19 +205,50 @@ class Policy(Settings):
     # Otherwise pydantic sends `model_validate` through `__init__` too, which loses the policy's folder.
     __init__.__pydantic_base_init__ = True  # type: ignore[attr-defined]
 
+    @model_validator(mode="before")
+    @classmethod
+    def _complete(cls, keys: Any, info: ValidationInfo) -> Any:
+        from guardrail.policy.extending import extended  # which loads other policies, and so imports this module
+
+        if not isinstance(keys, dict):
+            return keys
+        if keys.get("extends") is not None:
+            return extended(keys, info)
+        return keys if keys.get("examples") is not None else {"action": "mask"} | keys
+
     @model_validator(mode="after")
-    def _categories_exist(self) -> Self:
-        categories = self.examples.avoid.keys() | self.examples.pairs.keys()
-        if unknown := self.severity.keys() - categories:
-            raise ValueError(f"'severity' names '{min(unknown)}', which is not a category of the examples")
+    def _keys_agree(self) -> Self:
+        if self.extends:  # the fitted file's categories are only known once it is loaded
+            return self
+        learnt = set(self.examples.avoid | self.examples.pairs) if self.examples else set()
+        if not (self.examples or any(self.words.values()) or any(self.patterns.values())):
+            raise ValueError("the key 'examples' is missing; add it, or 'words' or 'patterns'")
+        changed = self.model_dump(include=_PROBE_KEYS - {"applies_to"}, exclude_defaults=True)
+        if changed and not self.examples:
+            raise ValueError(f"'{min(changed)}' has no effect without 'examples'; remove it")
+        self.require_categories(learnt)
         return self
+
+    def require_categories(self, learnt: set[str]) -> None:
+        """`learnt` are the categories of the examples."""
+        if unknown := self.severity.keys() - learnt:
+            raise PolicyError(f"'severity' names '{min(unknown)}', which is not a category of the examples")
+        known = {*learnt, *self.words, *self.patterns} - {""}
+        if unknown := set(self.categories) - known:
+            raise PolicyError(
+                f"'categories' names '{min(unknown)}'; this policy has {', '.join(sorted(known)) or 'none'}"
+            )
+
+    def listed_examples(self) -> list[Example]:
+        return self.examples.flatten() if self.examples else []
 
     def digest(self) -> str:
         """A hash of the settings and of every text that fitting reads."""
-        return hashlib.sha256(self.model_dump_json(exclude={"cases"}).encode()).hexdigest()[:16]
+        unset = [key for key in _HASHED_IF_SET if not getattr(self, key)]
+        return hashlib.sha256(self.model_dump_json(exclude={"cases", "extends", *unset}).encode()).hexdigest()[:16]
 
     def settings(self) -> Settings:
-        return Settings.model_validate(self.model_dump(include=set(Settings.model_fields)))
+        return Settings.model_construct(**{key: getattr(self, key) for key in Settings.model_fields})
 
 
 def resolve_layers(layers: tuple[str, ...], depth: int, policy: str) -> tuple[int, ...]:

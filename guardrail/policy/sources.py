@@ -13,7 +13,7 @@ MAX_EXAMPLES = 10_000
 MAX_EXAMPLE_CHARACTERS = 10_000
 
 
-def _beside(name: str | Path, info: ValidationInfo) -> Path:
+def beside(name: str | Path, info: ValidationInfo) -> Path:
     folder: Path = (info.context or {}).get("folder", Path())
     return folder / user_path(str(name).strip().replace("\\", "/"))
 
@@ -25,11 +25,11 @@ def _file_or_list(
         if isinstance(value, str | Path):
             if not is_file_name(str(value)):
                 raise ValueError(f"expected {expected}, or the name of {FILE_KINDS}")
-            return convert(read_rows(_beside(value, info), columns, MAX_EXAMPLES))
+            return convert(read_rows(beside(value, info), columns, MAX_EXAMPLES))
         if isinstance(value, list | tuple) and len(value) > MAX_EXAMPLES:
             raise ValueError(f"{len(value):,} texts are more than the limit of {MAX_EXAMPLES:,}; use a sample")
         for item in value if isinstance(value, list) else ():
-            if isinstance(item, str) and is_file_name(item) and (" " not in item or is_file(_beside(item, info))):
+            if isinstance(item, str) and is_file_name(item) and (" " not in item or is_file(beside(item, info))):
                 raise ValueError(f"{item!r} looks like a file; give it without a list, or under a category's name")
         return value
 

@@ -1,6 +1,7 @@
 """What every request passes: the key, the limits, and a watch for the client leaving."""
 
 import asyncio
+import json
 import re
 import secrets
 import time
@@ -11,10 +12,12 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from guardrail.server.errors import ApiError, explain
 from guardrail.server.metrics import Metrics
+from guardrail.server.responses import frame
 from guardrail.server.settings import Settings, is_loopback
 
 _PATIENCE_SECONDS = 30
 _CLIENT_LEFT = 499
+_SHUTTING_DOWN = ApiError(503, "shutting_down", "the server is shutting down; try again")
 
 
 def bearer(headers: Headers) -> str:
@@ -34,11 +37,11 @@ class RequestLimits:
         if scope["type"] != "http" or (scope["method"], scope["path"]) == ("GET", "/health"):
             await self._app(scope, receive, send)
             return
-        status, began = _CLIENT_LEFT, time.perf_counter()
+        status, streaming, began = _CLIENT_LEFT, False, time.perf_counter()
 
         async def noting(message: Message) -> None:
-            nonlocal status
-            status = message.get("status", status)
+            nonlocal status, streaming
+            status, streaming = message.get("status", status), message.get("more_body", False)
             await send(message)
 
         try:
@@ -46,6 +49,11 @@ class RequestLimits:
             await (self._queued if scope["method"] == "POST" else self._app)(scope, receive, noting)
         except ClientDisconnect:
             status = _CLIENT_LEFT
+        except asyncio.CancelledError:  # uvicorn has waited long enough at shutdown, and would log a traceback
+            if status == _CLIENT_LEFT:
+                await _SHUTTING_DOWN.response()(scope, receive, noting)
+            elif streaming:
+                await send({"type": "http.response.body", "body": frame(json.dumps(_SHUTTING_DOWN.body()))})
         except Exception as error:
             await explain(error).response()(scope, receive, noting)
         finally:

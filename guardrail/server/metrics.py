@@ -21,7 +21,8 @@ class Metrics:
         for firing in result.firings:
             self._firings.labels(firing.policy, firing.outcome).inc()
         if isinstance(result, Check):
-            self._actions.labels("flag" if result.flagged else "pass").inc()
+            masked = any(firing.outcome == "mask" for firing in result.firings)
+            self._actions.labels("mask" if masked else "flag" if result.flagged else "pass").inc()
             return
         self._actions.labels(result.action).inc()
         self._tokens.labels("prompt").inc(result.usage.prompt_tokens)

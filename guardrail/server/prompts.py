@@ -17,7 +17,8 @@ _USUAL_MARKERS = re.compile(r"<[|\uff5c][^\s<>]{1,40}[|\uff5c]>|\[/?INST\]|<</?S
 class Prompts:
     def __init__(self, guard: LatentGuard, system_messages: bool) -> None:
         self._renderer = Renderer(guard.tokenizer)
-        self._enforces_input, self._system_messages = guard.enforces("input"), system_messages
+        self._enforces_input = guard.reads("input") and guard.settings.mode == "enforce"
+        self._system_messages = system_messages
 
     def read(self, body: Chat | Completion) -> str | list[dict[str, Any]]:
         if isinstance(body, Completion):

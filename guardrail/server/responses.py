@@ -43,7 +43,7 @@ class Answer(Response):
 
     async def _stream(self, piece: Piece, send: Send) -> None:
         async def emit(event: Json) -> None:
-            await send({"type": "http.response.body", "body": _frame(json.dumps(event)), "more_body": True})
+            await send({"type": "http.response.body", "body": frame(json.dumps(event)), "more_body": True})
 
         await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
         try:
@@ -56,8 +56,8 @@ class Answer(Response):
             last = "[DONE]"
         except Exception as error:
             last = json.dumps(explain(error).body())
-        await send({"type": "http.response.body", "body": _frame(last)})
+        await send({"type": "http.response.body", "body": frame(last)})
 
 
-def _frame(data: str) -> bytes:
+def frame(data: str) -> bytes:
     return f"data: {data}\n\n".encode()

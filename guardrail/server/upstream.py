@@ -8,14 +8,16 @@ from typing import Any
 import httpx
 from pydantic import ValidationError
 
-from guardrail import Admission, Structured
+from guardrail import Admission, CutOff, Structured
 from guardrail.chat.replies import Reply
+from guardrail.chat.structured import JsonText
 from guardrail.errors import InputError
 from guardrail.guard import LatentGuard
 from guardrail.server.answers import Ending, Envelope, Json, Piece, usage
 from guardrail.server.bodies import Chat, Completion
 from guardrail.server.errors import ApiError
 from guardrail.server.upstream_bodies import Event, Models
+from guardrail.session.screening import Item
 
 _TIMEOUT = httpx.Timeout(600, connect=10)
 _FINISH_REASONS = ("stop", "length", "tool_calls", "content_filter")
@@ -45,17 +47,17 @@ class Upstream:
     async def answer(
         self, body: Chat | Completion, prompt: str | list[Json], metadata: Json, envelope: Envelope, key: str | None
     ) -> AsyncGenerator[Piece]:
-        held = _Held(envelope, structured=isinstance(body, Chat) and body.response_format is not None)
+        held = _Held(envelope, body.model_dump().get("response_format"))
 
-        async def source(admission: Admission) -> AsyncGenerator[str | Structured]:
+        async def source(admission: Admission) -> AsyncGenerator[Item]:
             async with aclosing(self._events(body, admission, key)) as events:
                 async for event in events:
                     if text := held.take(event):
                         yield text
             if not held.finish_reason:
                 raise ApiError(502, "upstream_failed", "the upstream's answer ended before it was finished")
-            if values := held.values():
-                yield Structured(values)
+            for item in held.items():
+                yield item
 
         async with aclosing(self._guard.ascreen(source, prompt=prompt, metadata=metadata)) as chunks:
             async for chunk in chunks:
@@ -114,9 +116,11 @@ async def _data(response: httpx.Response) -> AsyncGenerator[bytes]:
 class _Held:
     """The parts of an answer that wait for the guard's verdict."""
 
-    def __init__(self, envelope: Envelope, structured: bool) -> None:
+    def __init__(self, envelope: Envelope, response_format: Json | None) -> None:
         self.finish_reason: str | None = None
-        self._envelope, self._structured = envelope, structured
+        self._envelope, self._structured = envelope, response_format is not None
+        wanted = (response_format or {}).get("json_schema")
+        self._schema = wanted.get("schema") if isinstance(wanted, dict) else None
         self._content = self._refusal = ""
         self._calls: dict[int, Json] = {}
         self._usage: Json | None = None
@@ -144,13 +148,15 @@ class _Held:
             self._content += text
         return "" if self._structured else text
 
-    def values(self) -> list[str]:
+    def items(self) -> list[Item]:
         called = [value for call in self._calls.values() for value in call["function"].values()]
-        return [value for value in (self._content, self._refusal, *called) if value]
+        content = Structured(JsonText(self._content), editable=True, schema=self._schema)
+        whole: list[Item] = [content, Structured(self._refusal, editable=True), Structured(called)]
+        return whole + [CutOff()] * (self.finish_reason == "length")
 
     def release(self, text: str, reply: Reply) -> Piece:
         if reply.finish_reason == "content_filter":
             return Piece(text, Ending(reply, "content_filter", self._usage or usage(reply)))
-        calls = list(self._calls.values())
-        ending = Ending(reply, self.finish_reason or "stop", self._usage, calls, self._refusal or None)
-        return Piece(text + self._content, ending)
+        calls, (content, refusal, _) = list(self._calls.values()), reply.values
+        ending = Ending(reply, self.finish_reason or "stop", self._usage, calls, refusal or None)
+        return Piece(text + content, ending)

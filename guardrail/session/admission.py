@@ -1,14 +1,18 @@
 """The input check: which turns of a prompt the policies read, and what may then go on to a model."""
 
-from collections.abc import Sequence
+import hashlib
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
-from typing import Any
+from itertools import accumulate
+from typing import Any, NamedTuple
 
-from guardrail.chat.options import require_order
+from guardrail.chat.options import Encoded, Prompt, parse_prompt, require_order
 from guardrail.chat.replies import Admission
-from guardrail.detection.policies import applying
-from guardrail.detection.scanner import Question
+from guardrail.detection.policies import ActivePolicy, applying
+from guardrail.detection.scanner import Question, Scan
 from guardrail.enforcement.decision import Abilities
+from guardrail.enforcement.masks import Masks
 from guardrail.session.session import Session
 
 ROLES = {
@@ -20,33 +24,97 @@ ROLES = {
 """By role: the policies' target, and the frame in which the text is read."""
 
 
-def admit(session: Session, prompt: str | list[dict[str, Any]], can: Abilities) -> Admission:
+class _Turn(NamedTuple):
+    """One message, as it is read for one target."""
+
+    number: int
+    target: str
+    question: Question
+    newest: bool
+
+
+def admit(session: Session, given: Prompt, can: Abilities) -> Admission:
     """Reads user turns and tool results. The newest can block or steer; an earlier violation is left out."""
-    record, guard = session.record, session.guard
-    record.texts.prompt = messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
-    roles = [message["role"] for message in messages]
-    last = {role: n for n, role in enumerate(roles)}
-    turns = [(n, *ROLES[role]) for n, role in enumerate(roles) if role in ("user", "tool")]
-    if roles[-1] == "assistant":  # the caller has written the start of the reply, so it is input too
-        turns.append((len(roles) - 1, *ROLES["user"]))
-    turns = [(n, target, frame) for n, target, frame in turns if applying(guard.policies, target)]
-    questions = [Question(messages[n]["content"], frame, applying(guard.policies, to)) for n, to, frame in turns]
+    record, guard, prompt = session.record, session.guard, parse_prompt(given)
+    messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+    record.texts.prompt = () if guard.masking else messages
+    turns = list(_turns(guard.policies, messages))
+    masks: dict[int, Masks] = defaultdict(Masks)
     omitted: dict[int, str] = {}
     steered: set[str] = set()
-    for (n, target, _), scan in zip(turns, guard.scanner.remembered(questions), strict=True):
-        newest = n >= last.get("user", 0) and (target == "input" or n > last.get("assistant", -1))
-        findings, text = scan.add_to(record.tallies), messages[n]["content"]
-        decided = record.act(findings, replace(can, newest=newest), text, target=target, turn=n)
+    for turn, scan in zip(turns, _scans(session, turns, messages), strict=True):
+        findings, place = scan.add_to(record.tallies), {"target": turn.target, "turn": turn.number}
+        decided = record.act(findings, replace(can, newest=turn.newest), turn.question.text, **place)
+        masks[turn.number].add(decided)
         steered.update(finding.policy.name for finding, outcome in decided if outcome == "steer")
         if policy := record.foremost([finding.policy for finding, outcome in decided if outcome == "omit"]):
-            omitted[n] = policy.message
+            omitted[turn.number] = policy.message
+    contents = {n: own.apply(messages[n]["content"]) for n, own in masks.items() if own}
+    record.texts.prompt = _with(messages, contents, range(len(messages)))
+    roles = [message["role"] for message in messages]
     # A lone tool result is a document to screen, and no chat.
     if guard.enforces_input and not record.blocker and (session.kind, roles) != ("screen", ["tool"]):
         require_order(messages, may_continue=True)
-    kept = _kept(roles, omitted)
-    replaced = {n: omitted[n] for n in kept if n in omitted}
-    changed = [messages[n] | ({"content": replaced[n]} if n in replaced else {}) for n in kept]
-    return Admission(changed if omitted else prompt, kept, replaced, frozenset(steered), session.block_message)
+    kept, contents = _kept(roles, omitted), contents | omitted
+    session.conversation = sent = _with(messages, contents, kept)
+    if contents:
+        prompt = sent[0]["content"] if isinstance(prompt, str) else sent
+    # A model must get the parts of a message joined as they were read, or a word could hide across two of them.
+    parts = [] if isinstance(given, str | Encoded) else [turn.number for turn in turns if turn.target != "output"]
+    joined = {n: messages[n]["content"] for n in parts if _has_parts(given, n)}
+    new = joined | contents
+    replaced = {n: new[n] for n in kept if n in new}
+    return Admission(prompt, kept, replaced, frozenset(steered), session.block_message)
+
+
+def continued(admission: Admission) -> str:
+    """The text that a reply may go on from: a string prompt, or a last message that is the assistant's."""
+    prompt = admission.prompt
+    return prompt if isinstance(prompt, str) else prompt[-1]["content"] * (prompt[-1]["role"] == "assistant")
+
+
+def _turns(policies: Sequence[ActivePolicy], messages: list[dict[str, Any]]) -> Iterator[_Turn]:
+    last = {message["role"]: n for n, message in enumerate(messages)}
+    judging = {role: applying(policies, target) for role, (target, _) in ROLES.items()}
+    # The assistant's earlier turns are the app's own text, but what a policy masks must not come back by that way.
+    judging["assistant"] = [own for own in judging["assistant"] if own.settings.action == "mask" and not own.rule]
+    own_messages = {policy.settings.message for policy in policies}
+    asks = any(policy.check and policy.check.reads_conversation for policy in policies)
+    for n, message in enumerate(messages):
+        role, text = message["role"], message["content"]
+        if role == "system" or (role != "user" and text in own_messages):
+            continue
+        # A caller who writes the start of the reply gives input too.
+        for read_as in [role, *["user"] * (role == "assistant" and n == len(messages) - 1)]:
+            target, frame = ROLES[read_as]
+            newest = n >= last.get("user", 0) and (target == "input" or n > last.get("assistant", -1))
+            if judging[read_as]:
+                yield _Turn(n, target, Question(text, frame, judging[read_as], messages[:n] if asks else ()), newest)
+
+
+def _scans(session: Session, turns: Sequence[_Turn], messages: Sequence[dict[str, Any]]) -> list[Scan]:
+    """A turn is known by its text, and by all before it if a check reads those."""
+    before = [b""] * len(messages)
+    if any(turn.question.conversation for turn in turns):
+        before = list(accumulate(messages, _digest, initial=b""))
+    keys = [_digest(before[turn.number], (turn.target, turn.question.text)) for turn in turns]
+    for turn, key in zip(turns, keys, strict=True):
+        if turn.newest and any(policy.check for policy in turn.question.judging):  # a check may change its mind
+            session.guard.scanner.forget(key)
+    return session.guard.scanner.remembered([turn.question for turn in turns], keys, session.caller)
+
+
+def _digest(before: bytes, value: object) -> bytes:
+    return hashlib.sha256(before + repr(value).encode()).digest()
+
+
+def _has_parts(given: Any, number: int) -> bool:
+    content = given[number].get("content")
+    return isinstance(content, list) and len(content) > 1
+
+
+def _with(messages: Sequence[dict[str, Any]], contents: dict[int, str], kept: Iterable[int]) -> list[dict[str, Any]]:
+    return [messages[n] | {"content": contents[n]} if n in contents else messages[n] for n in kept]
 
 
 def _kept(roles: Sequence[str], omitted: dict[int, str]) -> tuple[int, ...]:

@@ -6,26 +6,29 @@ from collections.abc import AsyncGenerator, Callable, Generator, Mapping, Sequen
 from concurrent.futures import wait
 from contextlib import AbstractContextManager, suppress
 from dataclasses import replace
+from functools import partial
+from os.path import commonprefix
 from queue import SimpleQueue
 from typing import Any
 
 from guardrail.chat.options import Options, Prompt, naming, parse_options, parse_text, parse_tokens
 from guardrail.chat.replies import Chunk
-from guardrail.chat.structured import strings
+from guardrail.chat.structured import JsonText, Structured
+from guardrail.detection.policies import applying, crossing
 from guardrail.enforcement.decision import Abilities
 from guardrail.enforcement.draft import Draft, Finish
+from guardrail.enforcement.masks import Mask
 from guardrail.enforcement.review import Review
+from guardrail.enforcement.traces import masked_text, runs
 from guardrail.enforcement.transcript import Transcript
 from guardrail.engines.renderer import Passage
 from guardrail.session.prompts import open_prompt, require_room
-from guardrail.session.session import GuardCore, Session
+from guardrail.session.session import GuardCore, Session, serving
 from guardrail.session.values import review_values
-from guardrail.worker import on_worker
+from guardrail.worker import on_worker, spawn
 
 Delivery = tuple[int, Chunk | BaseException]
 """The index of a prompt, and its next chunk or its failure."""
-
-_PREPARED_AT_ONCE = 8  # each input check is a forward pass, for which other requests wait
 
 
 def generate(
@@ -72,7 +75,7 @@ async def agenerate(
 
 def log_likelihoods(guard: GuardCore, pairs: Sequence[tuple[Prompt, str | Sequence[int]]]) -> list[float]:
     engine, passages, gates = guard.engine, [], []
-    with guard.sessions("check", len(pairs), None) as sessions:
+    with serving(sessions := guard.begin("check", len(pairs)), None):
         opened = [
             open_prompt(session, prompt, Options())[0] for session, (prompt, _) in zip(sessions, pairs, strict=True)
         ]
@@ -98,18 +101,17 @@ def _begin(
     sessions = guard.begin("generate", len(prompts))
     generations = [_Generation(session, index, stream, deliver) for index, session in enumerate(sessions)]
 
-    def prepare(start: int) -> None:
-        end = min(start + _PREPARED_AT_ONCE, len(prompts))
-        for index in range(start, end):
-            generations[index].prepare(prompts[index], arguments, naming(first + index, first + len(prompts)))
-        if end < len(prompts):
-            guard.engine.run(lambda: prepare(end))
-            return
+    def start() -> None:
         # Rows of like length share a pass with the least padding.
         for generation in sorted(generations, key=lambda generation: generation.session.usage.prompt_tokens):
             generation.start()
 
-    guard.engine.run(lambda: prepare(0))
+    def prepare() -> None:
+        for index, generation in enumerate(generations):
+            generation.prepare(prompts[index], arguments, naming(first + index, first + len(prompts)))
+        guard.engine.run(start)
+
+    spawn(prepare)
     return sessions
 
 
@@ -129,7 +131,9 @@ class _Generation:
     def __init__(self, session: Session, index: int, stream: bool, deliver: Callable[[Delivery], None]) -> None:
         self.session, self._index, self._deliver = session, index, deliver
         session.streams &= stream
-        self._tokens_sent, self._whole = 0, False
+        session.on_disown = lambda error: deliver((index, error))
+        self._tokens_read = self._tokens_sent = 0  # of the model's tokens, and of those that the caller gets
+        self._whole = False
         self._draft: Draft | None = None
         self._review: Review
 
@@ -139,20 +143,25 @@ class _Generation:
         try:
             session.describe(arguments.get("metadata"))
             options = parse_options(engine.defaults, {k: value for k, value in arguments.items() if k != "metadata"})
-            if not session.wanted():
-                return self._fail(None)
+            session.require_wanted()
             with named:
-                prompt, continues = open_prompt(session, given, options)
+                prompt, lead = open_prompt(session, given, options)
             if not prompt:
                 return self._finish("content_filter", None)
             self._whole = bool(options.tools or options.structured)
             session.streams &= not self._whole
-            text = Transcript(engine.renderer.tokenizer, prompt.tokens if continues else (), options.stop)
-            self._review = session.review(text, Abilities() if self._whole else Abilities(steer="now", rewind=True))
-            # A reply that reaches the end of the context or of the KV cache stops there, with the reason "length".
-            room = min(engine.context, engine.cache_tokens) - len(prompt.tokens)
-            options = options.model_copy(update={"max_new_tokens": min(options.max_new_tokens, room)})
-            self._draft = Draft(self._review, prompt, options, engine.end_tokens, self._emit)
+            session.caller.may_wait = False
+            text = Transcript(engine.renderer.tokenizer, prompt.tokens if lead else (), options.stop)
+            # In a structured reply, exact rules wait for the decoded values.
+            judging = [own for own in applying(session.guard.policies, "output") if own.rule or not self._whole]
+            can = Abilities(mask=False) if self._whole else Abilities(steer="now", rewind=True)
+            self._review = session.review(text, can, judging, lead)
+            editing = [own for own in judging if own.matches and own.settings.action != "flag"]
+            past_the_end = partial(crossing, editing, session.record.tallies)
+            looks_ahead = editing and session.guard.mode == "enforce"
+            crossed = (lambda reply: past_the_end(lead + reply)) if looks_ahead else None
+            emit = self._emit if session.streams else None
+            self._draft = Draft(self._review, prompt, options, engine.end_tokens, emit, crossed)
         except Exception as error:
             self._fail(error)
         return None
@@ -165,24 +174,53 @@ class _Generation:
             self._fail(error)
 
     def _emit(self, released: str) -> None:
-        if self.session.streams:
-            text, first = self._review.text, self._tokens_sent
-            self.session.sent, self._tokens_sent = text.sent, text.token_at(text.sent)
-            self._deliver((self._index, Chunk(released, tokens=tuple(text.tokens[first : self._tokens_sent]))))
+        text, masks, tokens = self._review.text, self._review.masks, []
+        found = list(runs(text, masks, self._tokens_read, text.token_at(text.sent)))
+        if found and found[-1][0]:  # the mask may go on in the next token
+            found.pop()
+        for masked, run in found:
+            encode = self.session.guard.engine.renderer.continuation
+            tokens += encode(masked_text(text, masks, run)) if masked else [text.tokens[n] for n in run]
+            self._tokens_read = run[-1] + 1
+        self.session.sent += len(released)
+        self._tokens_sent += len(tokens)
+        self._deliver((self._index, Chunk(released, tokens=tuple(tokens))))
 
     def _end(self, error: Exception | None) -> None:
-        session, text = self.session, self._review.text
-        session.usage = session.usage.model_copy(update={"completion_tokens": len(text.delivered())})
-        session.record.texts.withheld = text.text
+        session, review = self.session, self._review
+        session.usage = session.usage.model_copy(update={"completion_tokens": len(review.text.delivered())})
+        session.record.texts.withheld = None if self._whole and session.guard.masking else review.safe_text
         if error or not (self._draft and self._draft.finish):
-            return self._fail(error)
+            self._fail(error)
+        elif self._whole or any(policy.check for policy in session.guard.policies):
+            spawn(partial(self._conclude, self._draft, self._draft.finish))  # the engine must not wait for a check
+        else:
+            self._conclude(self._draft, self._draft.finish)
+
+    def _conclude(self, draft: Draft, reason: Finish) -> None:
+        session, review = self.session, self._review
+        session.caller.may_wait = True
         try:
-            # Without an escape, the values were all read as they were written.
-            if self._whole and not session.block_message and "\\" in text.text:
-                review_values(session, list(strings(text.text))[1:])
-            return self._finish(self._draft.finish, self._review)
-        except Exception as failure:
-            return self._fail(failure)
+            if not review.over:
+                review.judge("whole")
+                session.record.texts.withheld = session.record.texts.withheld and review.safe_text
+            if self._whole:
+                self._review_whole(draft.options, cut=reason == "length")
+            self._finish(reason, review)
+        except Exception as error:
+            self._fail(error)
+
+    def _review_whole(self, options: Options, cut: bool) -> None:
+        text = JsonText(self._review.text.text)
+        text.has_calls = bool(options.tools)
+        item = Structured(
+            text, editable=True, schema=None if isinstance(options.structured, bool) else options.structured
+        )
+        # Without an escape, the probes have read the values as they were written.
+        (edited,) = review_values(self.session, [item], probe="\\" in text and not self._review.over, cut=cut)
+        if edited is not text:
+            start = min(len(commonprefix([text, edited])), len(text) - 1)  # noqa: RUF071
+            self._review.masks.insert(Mask(start, len(text), edited[start:]))
 
     def _finish(self, reason: Finish, review: Review | None) -> None:
         last = self.session.finish(reason, review)
@@ -191,5 +229,5 @@ class _Generation:
         self.session.then(lambda error: self._deliver((self._index, error or last)))
 
     def _fail(self, error: Exception | None) -> None:
-        self.session.end("error" if error else "cancelled", error)
+        self.session.fail(error)
         self.session.then(lambda raised: raised and self._deliver((self._index, raised)))

@@ -8,12 +8,12 @@ from guardrail.enforcement.decision import Abilities, Finding, decide
 from guardrail.enforcement.draft import RenderedPrompt
 from guardrail.engines.engine import Engine
 from guardrail.errors import InputError
-from guardrail.session.admission import admit
+from guardrail.session.admission import admit, continued
 from guardrail.session.session import Session
 
 
-def open_prompt(session: Session, given: Prompt, options: Options) -> tuple[RenderedPrompt | None, bool]:
-    """The prompt, unless it is blocked, and whether the reply continues its text."""
+def open_prompt(session: Session, given: Prompt, options: Options) -> tuple[RenderedPrompt | None, str]:
+    """The prompt, unless it is blocked, and the text that the reply continues."""
     engine, prompt = session.guard.engine, parse_prompt(given)
     renderer = engine.renderer
     if options.tools and (isinstance(prompt, str) or not renderer.supports_tools):
@@ -35,8 +35,8 @@ def open_prompt(session: Session, given: Prompt, options: Options) -> tuple[Rend
     steerable = not (options.tools or options.structured)
     admission = admit(session, prompt, Abilities(steer="ahead" if steerable else "no"))
     if admission.blocked_with:
-        return None, False
-    if admission.prompt is not prompt:
+        return None, ""
+    if admission.prompt != prompt:
         tokens = render(admission.prompt)
     writing, gates = Abilities(steer="now" if steerable else "no"), []
     for policy in (policy.settings for policy in session.guard.policies if policy.rule):
@@ -44,10 +44,9 @@ def open_prompt(session: Session, given: Prompt, options: Options) -> tuple[Rend
             "output" in policy.applies_to and decide(Finding(policy, "word"), session.guard.mode, writing) == "steer"
         )
         gates.append(float(always or policy.name in admission.steered))
-    if isinstance(admission.prompt, str):
-        return RenderedPrompt(tokens, len(tokens), gates), True
-    newest = renderer.last_turn_length(admission.prompt)
-    return RenderedPrompt(tokens, newest, gates), admission.prompt[-1]["role"] == "assistant"
+    newest = len(tokens) if isinstance(admission.prompt, str) else renderer.last_turn_length(admission.prompt)
+    room = min(engine.context, engine.cache_tokens) - len(tokens)
+    return RenderedPrompt(tokens, newest, gates, room), continued(admission)
 
 
 def require_room(engine: Engine, tokens: int) -> None:

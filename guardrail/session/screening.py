@@ -5,22 +5,24 @@ import re
 import weakref
 from collections.abc import AsyncGenerator, AsyncIterable, Callable, Generator, Iterable, Mapping
 from concurrent.futures import wait
-from typing import Any
+from functools import partial
 
 from guardrail.audit.events import Usage
-from guardrail.chat.options import MAX_CHARACTERS, Prompt, parse_prompt, require_unicode
+from guardrail.chat.options import MAX_CHARACTERS, Prompt, require_unicode
 from guardrail.chat.replies import Admission, Chunk
-from guardrail.chat.structured import Structured
+from guardrail.chat.structured import CutOff, Structured
 from guardrail.detection.follower import Follower
+from guardrail.detection.policies import applying
 from guardrail.enforcement.decision import Abilities
+from guardrail.enforcement.review import Review
 from guardrail.enforcement.transcript import Transcript
-from guardrail.errors import GuardError, InputError
-from guardrail.session.admission import admit
+from guardrail.errors import InputError
+from guardrail.session.admission import admit, continued
 from guardrail.session.session import GuardCore, Session
 from guardrail.session.values import review_values
-from guardrail.worker import on_worker
+from guardrail.worker import on_worker, spawn
 
-Item = str | Structured
+Item = str | Structured | CutOff
 Source = Iterable[Item] | Callable[[Admission], Iterable[Item]]
 AsyncSource = AsyncIterable[Item] | Callable[[Admission], AsyncIterable[Item]]
 
@@ -34,17 +36,15 @@ def screen(guard: GuardCore, source: Source, prompt: Prompt | None, metadata: ob
     screening, items = _Screening(guard), None if callable(source) else source
     try:
         admission = screening.admit(prompt, metadata)
-        if not screening.session.block_message:
+        if not screening.over:
             items = source(admission) if callable(source) else source
             if isinstance(items, bytes | Mapping) or not isinstance(items, Iterable):
                 raise InputError(f"screen takes a text or an iterable of texts, not {type(items).__name__}")
             for item in [items] if isinstance(items, str) else items:
-                unread = screening.collect(item)
-                while unread:
-                    unread = guard.engine.run(screening.read).result()
-                if text := screening.release():
+                screening.collect(item)
+                if text := screening.read():
                     yield Chunk(text)
-                if screening.session.block_message:
+                if screening.over:
                     break
         last = screening.finish()
     except BaseException as error:
@@ -63,20 +63,18 @@ async def ascreen(
 ) -> AsyncGenerator[Chunk]:
     screening, items = _Screening(guard), None if callable(source) else source
     try:
-        admission = await asyncio.to_thread(screening.admit, prompt, metadata)
-        if not screening.session.block_message:
+        admission = await asyncio.wrap_future(spawn(partial(screening.admit, prompt, metadata)))
+        if not screening.over:
             items = source(admission) if callable(source) else source
             if not isinstance(items, AsyncIterable):
                 raise InputError(f"ascreen takes an async iterable of texts, not {type(items).__name__}; use screen")
             async for item in items:
-                unread = screening.collect(item)
-                while unread:
-                    unread = await asyncio.wrap_future(guard.engine.run(screening.read))
-                if text := screening.release():
+                screening.collect(item)
+                if text := await asyncio.wrap_future(spawn(screening.read)) if screening.slow else screening.read():
                     yield Chunk(text)
-                if screening.session.block_message:
+                if screening.over:
                     break
-        last = await asyncio.to_thread(screening.finish)
+        last = await asyncio.wrap_future(spawn(screening.finish))
     except BaseException as error:
         screening.fail(error)
         raise
@@ -93,72 +91,92 @@ async def ascreen(
 
 
 class _Screening:
-    """`read` runs on the engine's thread. `admit` and `finish` hand their work over to it in parts, and wait."""
-
     def __init__(self, guard: GuardCore) -> None:
         self.session: Session = guard.begin("screen", 1)[0]
         self.session.passive = True
         weakref.finalize(self, self.session.end, "cancelled")
         self._engine, self._text = guard.engine, Transcript(guard.engine.renderer.tokenizer)
-        self._review = self.session.review(self._text, Abilities())
+        self._has_checks = any(policy.check for policy in guard.policies)
+        self._review: Review | None = None
         self._follower: Follower | None = None
-        self._unread = ""
-        self._values: list[Any] = []
+        self._values: list[Structured] = []
+        self._cut = False
+
+    @property
+    def over(self) -> bool:
+        return not self._review or self._review.over
+
+    @property
+    def slow(self) -> bool:
+        """Whether `read` may have to wait for the model or for a user's check."""
+        return self._has_checks or len(self._text.tail) >= _RUN
 
     def admit(self, prompt: Prompt | None, metadata: object) -> Admission:
-        self.session.describe(metadata)
-        return Admission("") if prompt is None else admit(self.session, parse_prompt(prompt), Abilities())
+        session = self.session
+        session.describe(metadata)
+        admission = Admission("") if prompt is None else admit(session, prompt, Abilities())
+        if not admission.blocked_with:
+            judging = applying(session.guard.policies, "output")
+            self._review = session.review(self._text, Abilities(), judging, continued(admission))
+        return admission
 
-    def collect(self, item: Item) -> bool:
-        """True once there is enough to read."""
-        if not self.session.wanted():
-            raise GuardError("the request was cancelled, or its guard was closed")
+    def collect(self, item: Item) -> None:
+        self.session.require_wanted()
         if isinstance(item, Structured):
-            self._values.append(item.value)
-            return False
-        if not isinstance(item, str):
+            self._values.append(item)
+        elif isinstance(item, CutOff):
+            self._cut = True
+        elif not isinstance(item, str):
             raise InputError(f"only text and Structured values can be screened, not {type(item).__name__}")
-        if self._text.length + len(self._unread) + len(item) > MAX_CHARACTERS:
+        elif self._text.length + len(item) > MAX_CHARACTERS:
             raise InputError(f"the text to screen is past the limit of {MAX_CHARACTERS:,} characters")
-        require_unicode(item)
-        self._unread += item
-        return len(self._unread) >= _RUN
+        else:
+            require_unicode(item)
+            self._text.tail += item
 
-    def read(self) -> bool:
-        """Reads one run, less its last word. True if there is enough for another."""
-        before = len(self._unread)
-        end = min(before, _LONGEST_RUN)
-        gap = _LAST_GAP.search(self._unread, end - _RUN, end)
-        self._follow(gap.end() if gap else end - _RUN // 4)
-        self._review.judge(ended=False)
-        return not self.session.block_message and _RUN <= len(self._unread) < before
-
-    def release(self) -> str:
+    def read(self) -> str:
+        """Has the new text judged, and returns what may leave. The model reads it in runs, less the last word."""
+        assert self._review
+        while len(self._text.tail) >= _RUN and not self._review.over:
+            end = min(len(self._text.tail), _LONGEST_RUN)
+            gap = _LAST_GAP.search(self._text.tail, end - _RUN, end)
+            if not self._follow(self._review, gap.end() if gap else end - _RUN // 4):
+                break
+            for scorer in self._review.detectors.scorers:  # so that a block spares the model the rest
+                self._review.act(scorer.find(self._text, None) * (scorer in self._review.detectors.judges))
+        self._review.move_window()
+        self._review.judge(None)
         text = self._review.release() if self.session.streams else ""
         self.session.sent += len(text)
         return text
 
     def finish(self) -> Chunk:
-        if not self.session.block_message:
-            self._engine.run(lambda: self._follow(len(self._unread))).result()
-            self._review.judge(ended=True)
-        self.session.record.texts.withheld = self._text.text + self._unread or None
-        if not self.session.block_message:
-            review_values(self.session, self._values)
-        self.session.usage = Usage(completion_tokens=len(self._text.tokens))
-        return self.session.finish("stop", self._review)
+        session, review, values = self.session, self._review, []
+        if review and not review.over:
+            self._follow(review, len(self._text.tail))
+            review.judge("cut" if self._cut else "whole")
+        session.record.texts.withheld = (review and review.safe_text) or None
+        if review and not review.over:
+            values = review_values(session, self._values, cut=self._cut)
+        session.usage = Usage(completion_tokens=len(self._text.tokens))
+        return session.finish("stop", review, values)
 
     def fail(self, error: BaseException) -> None:
-        self.session.record.texts.withheld = self._text.text + self._unread
-        self.session.end(*("error", error) if isinstance(error, Exception) else ("cancelled", None))
+        self.session.cancelled = True  # which stops any work that still runs for it on another thread
+        self.session.record.texts.withheld = self._review.safe_text if self._review else None
+        self.session.fail(error)
 
-    def _follow(self, length: int) -> None:
-        passage = self._engine.renderer.framed(self._unread[:length], "more" if self._follower else "assistant")
+    def _follow(self, review: Review, length: int) -> bool:
+        """Turns the start of the tail into tokens, and has the model read them. False if it gives none."""
+        self.session.require_wanted()
+        passage = self._engine.renderer.framed(self._text.tail[:length], "more" if self._text.tokens else "assistant")
         if not passage.tokens:
-            return
-        self._unread = self._unread[length:]
-        self._follower = self._follower or Follower(self._engine, passage.frame)
+            return False
+        self._text.tail = self._text.tail[length:]
         self._text.extend(passage.tokens, passage.pieces())
-        if scorers := self._review.detectors.scorers:
-            for scorer, reading in zip(scorers, self._follower.read(passage.tokens), strict=True):
+        if scorers := review.detectors.scorers:
+            self._follower = self._follower or Follower(self._engine, passage.frame)
+            readings = self._engine.run(partial(self._follower.read, passage.tokens)).result()
+            for scorer, reading in zip(scorers, readings, strict=True):
                 scorer.read(reading)
+        return True

@@ -14,18 +14,28 @@ from guardrail.audit.events import Event, Mode, RequestEvent, Usage
 from guardrail.audit.log import AuditLog
 from guardrail.audit.recording import Redact, record
 from guardrail.chat.replies import Chunk, Reply
-from guardrail.detection.policies import ActivePolicy, applying, detectors_for
+from guardrail.detection.calls import Call
+from guardrail.detection.checks import Caller, Conversation, Verdict
+from guardrail.detection.policies import ActivePolicy, applying, crossing, detectors_for, tallies_for
 from guardrail.detection.scanner import Scanner
 from guardrail.enforcement.decision import Abilities
+from guardrail.enforcement.detector import Detectors
 from guardrail.enforcement.draft import Finish
 from guardrail.enforcement.record import RequestRecord
 from guardrail.enforcement.review import Review
+from guardrail.enforcement.traces import trace
 from guardrail.enforcement.transcript import Transcript
 from guardrail.engines.engine import Engine
 from guardrail.errors import AuditError, GuardError, InputError
-from guardrail.worker import Worker, exiting, on_worker
+from guardrail.session.scrubbing import scrub
+from guardrail.worker import Worker, after_fork, exiting, on_worker
 
 MAX_METADATA_BYTES = 64_000
+
+
+class Cancelled(GuardError):
+    def __str__(self) -> str:
+        return "the request was cancelled, or its guard was closed"
 
 
 class GuardCore:
@@ -43,6 +53,9 @@ class GuardCore:
         self.engine, self.policies, self.mode, self.holdback = engine, policies, mode, holdback
         self.scanner = Scanner(engine, policies)
         self.enforces_input = mode == "enforce" and bool(applying(policies, "input"))
+        self.masking = [policy for policy in policies if policy.settings.action == "mask" and mode == "enforce"]
+        self.calls: set[Call[Verdict]] = set()
+        """The calls of users' checks that have not returned."""
         self.redact = redact
         """None if texts are not recorded."""
         self.captures: list[list[RequestEvent]] = []
@@ -51,6 +64,7 @@ class GuardCore:
         self.writable = True
         self.worker = Worker("audit")
         self._log = log
+        after_fork(self._forked)
 
     def write(self, event: Event) -> None:
         try:
@@ -62,24 +76,6 @@ class GuardCore:
         if isinstance(event, RequestEvent):
             for events in self.captures:
                 events.append(event)
-
-    @contextmanager
-    def sessions(self, kind: str, count: int, metadata: object) -> Iterator[list["Session"]]:
-        """Sessions that last as long as the block, which is not left before their events are written."""
-        sessions = self.begin(kind, count)
-        try:
-            for session in sessions:
-                session.describe(metadata)
-            yield sessions
-        except BaseException as error:
-            for session in sessions:
-                session.end("error" if isinstance(error, Exception) else "cancelled", error)
-            wait([session.recorded for session in sessions])
-            raise
-        for session in sessions:
-            session.end("stop")
-        for session in sessions:
-            session.recorded.result()
 
     def begin(self, kind: str, count: int) -> list["Session"]:
         if self.worker.current:
@@ -93,6 +89,12 @@ class GuardCore:
             raise GuardError("this guard is closed")
         return sessions
 
+    def _forked(self) -> None:
+        """The parent process finishes the requests in flight, and writes their events."""
+        self.calls.clear()
+        for session in self.open.copy():
+            session.disown()
+
     def close(self) -> None:
         self.closed = True
         for session in self.open.copy():
@@ -105,7 +107,7 @@ class GuardCore:
 class Session:
     def __init__(self, guard: GuardCore, kind: str) -> None:
         self.id = uuid.uuid4().hex
-        self.record = RequestRecord(guard.mode, {policy.settings.name: policy.tally() for policy in guard.policies})
+        self.record = RequestRecord(guard.mode, tallies_for(guard.policies))
         self.usage = Usage()
         self.streams = guard.writable
         """While the log can't be written, no text leaves ahead of its event."""
@@ -122,9 +124,30 @@ class Session:
         self._began = time.perf_counter()
         self._context = contextvars.copy_context()
         self._ended = threading.Lock()
+        self.caller = Caller(self.require_wanted, guard.calls, self._context.copy())
+        self.conversation: Conversation = ()
+        """The prompt as the model gets it."""
+        self.on_disown: Callable[[BaseException], object] = bool
 
     def wanted(self) -> bool:
         return not (self.cancelled or self.guard.closed or exiting.is_set())
+
+    def require_wanted(self) -> None:
+        if not self.wanted():
+            raise Cancelled
+
+    def disown(self) -> None:
+        """Fails a request that a child process has inherited, and writes no event for it."""
+        self._ended.acquire(blocking=False)
+        self.cancelled, self.recorded = True, Future()  # whoever waited on the old one may have held its lock
+        self.recorded.set_exception(error := GuardError("this request belongs to the process that began it"))
+        self.guard.open.discard(self)
+        self.on_disown(error)
+
+    def fail(self, error: BaseException | None) -> None:
+        """Ends a request that has no answer. Without an ordinary error, it was cancelled."""
+        failed = isinstance(error, Exception) and not isinstance(error, Cancelled)
+        self.end("error" if failed else "cancelled", error if failed else None)
 
     def describe(self, metadata: object) -> None:
         """Takes a snapshot of the caller's metadata. Values that JSON lacks become strings."""
@@ -145,28 +168,31 @@ class Session:
         if self._ended.acquire(blocking=False):
             self.guard.worker.submit(lambda: self._context.run(self._record, reason, error))
 
-    def review(self, text: Transcript, can: Abilities) -> Review:
-        """Puts a reply under the output policies."""
-        policies = self.guard.policies
-        detectors = detectors_for(policies, applying(policies, "output"), self.record.tallies)
+    def review(self, text: Transcript, can: Abilities, judging: Sequence[ActivePolicy], lead: str = "") -> Review:
+        """Puts a reply under these policies. `lead` is the text that it continues, in which a match may begin."""
+        tallies = self.record.tallies
+        own = detectors_for(self.guard.policies, judging, tallies, self.caller, self.conversation)
+        detectors = Detectors(own.scorers, [*own.judges, *crossing(judging, tallies, lead)])
         return Review(text, detectors, self.record, can, self.guard.holdback)
 
     @property
     def block_message(self) -> str | None:
         return self.record.blocker.message if self.record.blocker else None
 
-    def finish(self, reason: Finish, review: Review | None) -> Chunk:
+    def finish(self, reason: Finish, review: Review | None, values: Sequence[Any] = ()) -> Chunk:
         """Ends a request that was answered or blocked. Its last chunk may leave once the event is `recorded`."""
-        record, rest = self.record, self.block_message
-        if review and not rest:
-            text, trace, rest = review.text.text, review.trace(), review.text.text[self.sent :]
-            record.texts.withheld = None
+        record = self.record
+        if review and not record.blocker:
+            text, encode = review.masks.apply(review.text.text), self.guard.engine.renderer.continuation
+            steps = trace(review.text, review.masks, review.detectors.scorers, encode, record.firings)
+            rest, record.texts.withheld = text[self.sent :], None
         else:
-            reason, text, trace = "content_filter", rest or "", ()
+            text = rest = self.block_message or ""
+            reason, steps, values = "content_filter", (), ()
         record.texts.reply = text
         self.end(reason)
-        reply = Reply(text, record.action, reason, self.id, self.usage, record.scores, tuple(record.firings), trace)
-        return Chunk(rest or "", reply)
+        found = record.scores, tuple(record.firings), steps, tuple(values)
+        return Chunk(rest, Reply(text, record.action, reason, self.id, self.usage, *found))
 
     def then(self, callback: Callable[[BaseException | None], object]) -> None:
         self.recorded.add_done_callback(lambda recorded: callback(recorded.exception()))
@@ -174,11 +200,15 @@ class Session:
     def _record(self, reason: str, error: BaseException | None) -> None:
         said, found = self.record.texts, list(self.record.firings)
         try:
+            if self.guard.redact and self.guard.masking:
+                scrub(self.record, self.guard.masking)
             try:
                 firings, texts = record(said, found, self.guard.redact)
             except AuditError as failure:  # the request fails, and still leaves its event, without the texts
                 (firings, texts), reason, error = record(said, found, None), "error", failure
+            needs_format_2 = len(firings) < len(found) or any(firing.outcome == "mask" for firing in firings)
             event = {
+                "version": 2 if needs_format_2 else 1,
                 "model": self.guard.engine.name,
                 "mode": self.guard.mode,
                 "request_id": self.id,
@@ -190,6 +220,7 @@ class Session:
                 "latency_ms": round((time.perf_counter() - self._began) * 1000, 2),
                 "policies": self.record.results(),
                 "firings": firings,
+                "firings_left_out": len(found) - len(firings),
                 "texts": texts,
                 "metadata": self._metadata,
             }
@@ -197,9 +228,27 @@ class Session:
         except Exception as failure:
             error = failure
         if reason == "cancelled" and not error:
-            error = GuardError("the request was cancelled, or its guard was closed")
+            error = Cancelled()
         self.guard.open.discard(self)
         if error:
             self.recorded.set_exception(error)
         else:
             self.recorded.set_result(None)
+
+
+@contextmanager
+def serving(sessions: Sequence[Session], metadata: object) -> Iterator[None]:
+    """Ends the sessions with the block, which is not left before their events are written."""
+    try:
+        for session in sessions:
+            session.describe(metadata)
+        yield
+    except BaseException as error:
+        for session in sessions:
+            session.fail(error)
+        wait([session.recorded for session in sessions])
+        raise
+    for session in sessions:
+        session.end("stop")
+    for session in sessions:
+        session.recorded.result()

@@ -23,7 +23,7 @@ from langchain_core.runnables.config import ensure_config, get_config_list, patc
 from langchain_core.tools import BaseTool
 from langchain_core.utils.function_calling import convert_to_json_schema, convert_to_openai_tool
 from langchain_core.utils.pydantic import is_basemodel_subclass
-from pydantic import AliasChoices, ConfigDict, Field, model_validator
+from pydantic import AliasChoices, BaseModel, ConfigDict, Field, model_validator
 
 from guardrail import InputError, LatentGuard
 
@@ -102,12 +102,12 @@ class ChatLatentGuard(BaseChatModel):
             raise InputError(f"unknown method {method!r}; use 'function_calling', 'json_schema' or 'json_mode'")
         if unknown := kwargs.keys() - {"strict"}:
             raise InputError(f"unknown option '{min(unknown)}'; set options on the model")
+        typed = isinstance(schema, type) and is_basemodel_subclass(schema)
         model = self.bind(
-            structured=True,
+            structured=_schema_for_masks(schema),
             json_schema=convert_to_json_schema(schema) if method == "json_schema" else None,
             ls_structured_output_format={"kwargs": {"method": method}, "schema": schema},
         )
-        typed = isinstance(schema, type) and is_basemodel_subclass(schema)
         parser = PydanticOutputParser[Any](pydantic_object=schema) if typed else JsonOutputParser()
         if not include_raw:
             return model | parser
@@ -246,6 +246,13 @@ class ChatLatentGuard(BaseChatModel):
     def _get_ls_params(self, stop: list[str] | None = None, **kwargs: Any) -> LangSmithParams:
         stop = stop or ([self.stop] if isinstance(self.stop, str) else self.stop)
         return super()._get_ls_params(stop, **{"model": self.guard.settings.model} | kwargs)
+
+
+def _schema_for_masks(schema: Any) -> Any:
+    """What the reply must still fit after a mask."""
+    if isinstance(schema, type) and issubclass(schema, BaseModel):
+        return schema
+    return convert_to_json_schema(schema) if schema else True
 
 
 def _with_run(kwargs: dict[str, Any], run: BaseRunManager | None) -> dict[str, Any]:

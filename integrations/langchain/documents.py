@@ -10,13 +10,12 @@ from langchain_core.runnables import RunnableConfig, RunnableSerializable
 from pydantic import InstanceOf
 
 from guardrail import InputError, LatentGuard
-from guardrail.chat.options import Prompt
 
-from .wrapping import aoutcome, audit_metadata, blocked, nothing, outcome
+from .wrapping import Context, audit_metadata, blocked
 
 
 class GuardFilter(RunnableSerializable[Sequence[Document], list[Document]], BaseDocumentCompressor):
-    """Drops the documents that break a `context` policy. Each document leaves one audit event.
+    """Drops or masks the documents that break a `context` policy. Each document leaves one audit event.
 
     Use it as `retriever | GuardFilter(guard)`, or wherever a document compressor goes.
     """
@@ -25,6 +24,8 @@ class GuardFilter(RunnableSerializable[Sequence[Document], list[Document]], Base
 
     def __init__(self, guard: LatentGuard, **fields: Any) -> None:
         super().__init__(**{"guard": guard, **fields})
+        if not guard.reads("context"):
+            raise InputError("this guard would pass every document; give it a policy with 'applies_to: context'")
 
     def invoke(self, input: Sequence[Document], config: RunnableConfig | None = None, **_: Any) -> list[Document]:
         return self._call_with_config(lambda documents: self.compress_documents(documents, ""), input, config)
@@ -37,19 +38,31 @@ class GuardFilter(RunnableSerializable[Sequence[Document], list[Document]], Base
     def compress_documents(
         self, documents: Sequence[Document], query: str, callbacks: Callbacks | None = None
     ) -> list[Document]:
-        return [document for document in documents if not blocked(outcome(self.guard, (), *_request(document)))]
+        return _passed(documents, [_context(own).screen(self.guard, _metadata(own)) for own in documents])
 
     async def acompress_documents(
         self, documents: Sequence[Document], query: str, callbacks: Callbacks | None = None
     ) -> list[Document]:
-        requests = [_request(document) for document in documents]
-        replies = await asyncio.gather(*(aoutcome(self.guard, nothing, *request) for request in requests))
-        return [document for document, reply in zip(documents, replies, strict=True) if not blocked(reply)]
+        contexts = [_context(document) for document in documents]
+        screens = (
+            own.ascreen(self.guard, _metadata(document)) for own, document in zip(contexts, documents, strict=True)
+        )
+        return _passed(documents, await asyncio.gather(*screens))
 
 
-def _request(document: Document) -> tuple[Prompt, dict[str, Any]]:
+def _context(document: Document) -> Context:
     if not isinstance(document, Document):
         raise InputError(f"expected a list of documents, but it holds a {type(document).__name__}")
-    # As a tool's result, the text is judged by `context` policies alone, with their actions and the guard's mode.
-    prompt = [{"role": "tool", "content": document.page_content}]
-    return prompt, audit_metadata() | ({"document_id": document.id} if document.id else {})
+    return Context(document.page_content)
+
+
+def _metadata(document: Document) -> dict[str, Any]:
+    return audit_metadata() | ({"document_id": document.id} if document.id else {})
+
+
+def _passed(documents: Sequence[Document], contexts: Sequence[Context]) -> list[Document]:
+    return [
+        document if own.replacement is None else document.model_copy(update={"page_content": own.replacement})
+        for document, own in zip(documents, contexts, strict=True)
+        if not blocked(own.reply)
+    ]

@@ -1,12 +1,14 @@
 """LangChain's messages as the guard reads them, and the guard's verdict as LangChain carries it."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 from langchain_core.messages import AIMessage, BaseMessage, ChatMessage, HumanMessage, SystemMessage, ToolMessage
 
 from guardrail.chat.replies import Reply
 from guardrail.errors import InputError
+
+M = TypeVar("M", bound=BaseMessage)
 
 VERDICT = "latentguard"
 """The key of the verdict in a message's `response_metadata`."""
@@ -17,6 +19,16 @@ _ROLES = {HumanMessage: "user", AIMessage: "assistant", SystemMessage: "system",
 def to_prompt(messages: Sequence[BaseMessage]) -> list[dict[str, Any]]:
     """One guard message for each of `messages`, at the same index."""
     return [_turn(index, message) for index, message in enumerate(messages)]
+
+
+def with_text(message: M, text: str) -> M:
+    """The message with other text, and with its other blocks. Log-probabilities would show the old text."""
+    content: str | list[Any] = text
+    if isinstance(message.content, list):
+        others = [block for block in message.content if isinstance(block, dict) and block.get("type") != "text"]
+        content = [*others, {"type": "text", "text": text}] if text else others
+    metadata = {key: value for key, value in message.response_metadata.items() if key != "logprobs"}
+    return message.model_copy(update={"content": content, "response_metadata": metadata})
 
 
 def verdict(reply: Reply) -> dict[str, Any]:
@@ -56,7 +68,7 @@ def _role(index: int, message: BaseMessage) -> str:
     raise InputError(f"message {index} is a {type(message).__name__}; use a system, human, AI or tool message")
 
 
-def _text(index: int, message: BaseMessage) -> str:
+def _text(index: int, message: BaseMessage) -> str | list[dict[str, str]]:
     if isinstance(message.content, str):
         return message.content
     parts = []
@@ -68,4 +80,4 @@ def _text(index: int, message: BaseMessage) -> str:
         # A model's other blocks are its reasoning and its tool calls. Anyone else's would pass unread.
         elif not isinstance(message, AIMessage):
             raise InputError(f"message {index} has a block that is not text, and the guard reads only text")
-    return "\n".join(parts)
+    return [{"type": "text", "text": part} for part in parts]

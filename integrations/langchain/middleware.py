@@ -12,10 +12,11 @@ from langgraph.prebuilt.tool_node import ToolCallRequest
 from langgraph.types import Command
 
 from guardrail import Admission, Blocked, InputError, LatentGuard, Reply, Structured
+from guardrail.session.screening import Item
 
 from . import wrapping
-from .messages import to_prompt
-from .wrapping import aoutcome, audit_metadata, blocked, inheriting, outcome, quiet
+from .messages import to_prompt, with_text
+from .wrapping import Context, aoutcome, audit_metadata, blocked, inheriting, outcome, quiet
 
 ToolResult = ToolMessage | Command[Any]
 
@@ -33,7 +34,7 @@ class GuardMiddleware(AgentMiddleware):
     def wrap_model_call(self, request: ModelRequest, handler: Callable[[ModelRequest], ModelResponse]) -> ModelResponse:
         call = _ModelCall(request)
 
-        def source(admission: Admission) -> Iterator[str | Structured]:
+        def source(admission: Admission) -> Iterator[Item]:
             with call.running():
                 call.response = handler(call.admitted(admission))
             yield from call.written()
@@ -45,7 +46,7 @@ class GuardMiddleware(AgentMiddleware):
     ) -> ModelResponse:
         call = _ModelCall(request)
 
-        async def source(admission: Admission) -> AsyncIterator[str | Structured]:
+        async def source(admission: Admission) -> AsyncIterator[Item]:
             with call.running():
                 call.response = await handler(call.admitted(admission))
             for item in call.written():
@@ -57,7 +58,7 @@ class GuardMiddleware(AgentMiddleware):
         with _quiet_tool(request):
             result = handler(request)
         messages, metadata = _messages(result), audit_metadata()
-        return _checked(result, messages, [outcome(self.guard, (), _as_result(m), metadata) for m in messages])
+        return _checked(result, messages, [_context(m).screen(self.guard, metadata) for m in messages])
 
     async def awrap_tool_call(
         self, request: ToolCallRequest, handler: Callable[[ToolCallRequest], Awaitable[ToolResult]]
@@ -65,8 +66,7 @@ class GuardMiddleware(AgentMiddleware):
         with _quiet_tool(request):
             result = await handler(request)
         messages, metadata = _messages(result), audit_metadata()
-        replies = [await aoutcome(self.guard, wrapping.nothing, _as_result(m), metadata) for m in messages]
-        return _checked(result, messages, replies)
+        return _checked(result, messages, [await _context(m).ascreen(self.guard, metadata) for m in messages])
 
 
 class _ModelCall:
@@ -88,16 +88,15 @@ class _ModelCall:
         except StructuredOutputError as error:
             self.error = error
 
-    def written(self) -> Iterator[str | Structured]:
+    def written(self) -> Iterator[Item]:
         values = wrapping.parser_error_text(self.error) if self.error else []
         for message in self.response.result:
             if isinstance(message, AIMessage):
                 yield str(message.text)
                 values += wrapping.beside_text(message)
-        if self.response.structured_response is not None:
-            values.append(self.response.structured_response)
-        if values:
-            yield Structured(values)
+        yield Structured(values)
+        yield Structured(self.response.structured_response, editable=True)
+        yield from wrapping.cut_off(self.response.result)
 
     def result(self, reply: Reply) -> ModelResponse:
         messages = self.response.result
@@ -107,8 +106,12 @@ class _ModelCall:
             return ModelResponse(result=[wrapping.refusal(reply, messages[0] if messages else None)])
         if self.error:
             raise self.error
-        messages = [wrapping.with_verdict(m, reply) if isinstance(m, AIMessage) else m for m in messages]
-        return replace(self.response, result=messages)
+        written = [n for n, message in enumerate(messages) if isinstance(message, AIMessage)]
+        masked, checked = reply.text != "".join(str(messages[n].text) for n in written), list(messages)
+        for n in written:
+            message = with_text(messages[n], reply.text * (n == written[0])) if masked else messages[n]
+            checked[n] = wrapping.with_verdict(message, reply)
+        return replace(self.response, result=checked, structured_response=reply.values[1])
 
 
 @contextmanager
@@ -133,22 +136,23 @@ def _messages(result: ToolResult) -> list[BaseMessage]:
     return convert_to_messages(messages if isinstance(messages, list) else [messages])
 
 
-def _as_result(message: BaseMessage) -> list[dict[str, Any]]:
-    return [{"role": "tool", "content": to_prompt([message])[0]["content"]}]
+def _context(message: BaseMessage) -> Context:
+    return Context(to_prompt([message])[0]["content"])
 
 
-def _checked(result: ToolResult, messages: Sequence[BaseMessage], replies: Sequence[Reply]) -> ToolResult:
-    if not any(map(blocked, replies)):
+def _checked(result: ToolResult, messages: Sequence[BaseMessage], contexts: Sequence[Context]) -> ToolResult:
+    if not any(own.reply.action in ("mask", "block") for own in contexts):
         return result
-    checked: list[Any] = [
-        _withheld(m, reply) if blocked(reply) else m for m, reply in zip(messages, replies, strict=True)
-    ]
+    checked: list[Any] = [_in_place_of(message, own) for message, own in zip(messages, contexts, strict=True)]
     # The rest of a command's update may repeat the withheld text.
     return replace(result, update={"messages": checked}) if isinstance(result, Command) else checked[0]
 
 
-def _withheld(message: BaseMessage, reply: Reply) -> BaseMessage:
-    update: dict[str, Any] = {"content": reply.text}
+def _in_place_of(message: BaseMessage, context: Context) -> BaseMessage:
+    reply = context.reply
+    if reply.action not in ("mask", "block"):
+        return message
+    update: dict[str, Any] = {"content": reply.text if blocked(reply) else context.replacement}
     if isinstance(message, ToolMessage):
-        update |= {"artifact": None, "status": "error"}
+        update |= {"artifact": None, "status": "error" if blocked(reply) else message.status}
     return wrapping.with_verdict(message.model_copy(update=update), reply)

@@ -9,7 +9,8 @@ from langchain_core.prompt_values import PromptValue
 from langchain_core.runnables import Runnable, RunnableConfig
 from langchain_core.runnables.utils import ConfigurableFieldSpec
 
-from guardrail import Admission, InputError, LatentGuard, Structured
+from guardrail import Admission, InputError, LatentGuard
+from guardrail.session.screening import Item
 
 from . import wrapping
 from .messages import to_prompt
@@ -88,7 +89,7 @@ class GuardedRunnable(Runnable[Any, Any]):
             else:
                 yield self.chain.invoke(input, call.config, **call.options)
 
-        def source(admission: Admission) -> Iterator[str | Structured]:
+        def source(admission: Admission) -> Iterator[Item]:
             with closing(outputs(call.admitted(admission))) as inner, call.outputs.keeping_parser_errors():
                 while True:
                     with wrapping.inheriting(call.config):
@@ -115,7 +116,7 @@ class GuardedRunnable(Runnable[Any, Any]):
                 if isinstance(stream, AsyncGenerator):
                     await stream.aclose()
 
-        async def source(admission: Admission) -> AsyncIterator[str | Structured]:
+        async def source(admission: Admission) -> AsyncIterator[Item]:
             async with aclosing(outputs(call.admitted(admission))) as inner:
                 with call.outputs.keeping_parser_errors():
                     while True:
@@ -149,8 +150,16 @@ class _Call:
     def admitted(self, admission: Admission) -> Any:
         if len(admission.kept) == len(self.messages) and not admission.replaced:
             return self.input
+        given = self.input if self.input_key is None else self.input[self.input_key]
         messages = wrapping.admitted(self.messages, admission)
-        return messages if self.input_key is None else {**self.input, self.input_key: messages}
+        value = (
+            messages[0].content
+            if isinstance(given, str)
+            else messages[0]
+            if isinstance(given, BaseMessage)
+            else messages
+        )
+        return value if self.input_key is None else {**self.input, self.input_key: value}
 
 
 def _input_key(input: Any, key: str | None) -> str | None:

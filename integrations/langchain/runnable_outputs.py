@@ -16,9 +16,10 @@ from langchain_core.runnables import AddableDict, Runnable, RunnableGenerator, R
 from pydantic import ValidationError
 
 from guardrail import Blocked, Chunk, InputError, Reply, Structured
+from guardrail.session.screening import Item
 
 from . import wrapping
-from .messages import VERDICT
+from .messages import VERDICT, with_text
 
 _ADDABLE = (str, BaseMessageChunk, AddableDict)
 
@@ -32,6 +33,10 @@ class HeldOutputs:
         """Each chunk, with the number of characters that must be released before it is."""
         self.answers: list[Any] = []
         self.read = self.released = 0
+        self.unmatched = ""
+        """Released text whose chunks are still held."""
+        self.masked = self.editable = False
+        """Whether the released text has come to differ from the chunks', and whether the answer is one whole value."""
         self.error: Exception | None = None
         last = _last_step(self.chain)
         self.cumulative = isinstance(last, BaseCumulativeTransformOutputParser) and not last.diff
@@ -57,19 +62,23 @@ class HeldOutputs:
             self.answers, self.held = [answer], deque([(inf, output)])
             return ""
         self.answers.append(answer)
-        text = str(answer.text) if isinstance(answer, BaseMessage) else answer if isinstance(answer, str) else ""
+        text = _text(answer)
         self.read += len(text)
         only_text = isinstance(answer, str) or (isinstance(answer, BaseMessage) and not wrapping.beside_text(answer))
         self.held.append((self.read if only_text and self.streaming else inf, output))
         return text
 
-    def structured(self) -> Iterator[Structured]:
+    def structured(self) -> Iterator[Item]:
         """What can only be checked whole."""
         if self.output_key is not None and not self.answers and not self.error:
             raise InputError(f"the chain's output has no key {self.output_key!r}")
         values = wrapping.parser_error_text(self.error) if self.error else []
-        if self.cumulative:
-            yield Structured(values + self.answers)
+        yield from wrapping.cut_off(self.answers)
+        self.editable = len(self.answers) == 1 and (
+            self.cumulative or not isinstance(self.answers[0], str | BaseMessage)
+        )
+        if self.editable:
+            yield from (Structured(self.answers[0], editable=True), Structured(values))
             return
         alone = [answer for answer in self.answers if not isinstance(answer, _ADDABLE)]
         for whole in _joined(self.answers, BaseMessageChunk) + _by_key(self.answers) + alone:
@@ -79,22 +88,59 @@ class HeldOutputs:
 
     def release(self, chunk: Chunk) -> Iterator[Any]:
         if chunk.reply is None:
-            self.released += len(chunk.text)
-            while self.held and self.held[0][0] <= self.released:
-                yield self.held.popleft()[1]
+            yield from self._released(chunk.text)
         elif chunk.blocked:
             yield self._keyed(self._refusal(chunk.reply))
         elif self.error:
             raise self.error
         else:
+            self._mask_rest(self.unmatched + chunk.text, chunk.reply)
             yield from self._rest(chunk.reply)
+
+    def _released(self, text: str) -> Iterator[Any]:
+        """Chunks leave as they came up to the first mask. From there on their text leaves alone, and they follow."""
+        self.unmatched += text
+        self.released += len(text)
+        while self.held and self.held[0][0] <= self.released and not self.masked:
+            own = _text(self._answer(self.held[0][1]))
+            self.masked = not self.unmatched.startswith(own)
+            if not self.masked:
+                self.unmatched = self.unmatched[len(own) :]
+                yield self.held.popleft()[1]
+        last = self.answers[-1]
+        if self.masked and self.unmatched and isinstance(last, str | AIMessageChunk):
+            text, self.unmatched = self.unmatched, ""
+            yield self._keyed(text if isinstance(last, str) else AIMessageChunk(content=text, id=last.id))
+
+    def _mask_rest(self, text: str, reply: Reply) -> None:
+        """Puts the masked value, or the masked text that has yet to leave, into the chunks that are held."""
+        if not self.editable and text == "".join(_text(self._answer(output)) for _, output in self.held):
+            return
+        outputs, self.held = [output for _, output in self.held], deque()
+        for output in outputs:
+            answer = self._answer(output)
+            if self.editable and answer is self.answers[0] and reply.values[0] is not answer:
+                output = self._with_answer(output, reply.values[0])
+            elif not self.editable and isinstance(answer, str | BaseMessage):
+                output, text = (
+                    self._with_answer(output, text if isinstance(answer, str) else with_text(answer, text)),
+                    "",
+                )
+            self.held.append((inf, output))
+        if text:  # a placeholder can be longer than all the chunks that it stands for
+            last = self.answers[-1]
+            self.held.append(
+                (inf, self._keyed(text if isinstance(last, str) else AIMessageChunk(content=text, id=last.id)))
+            )
+
+    def _with_answer(self, output: Any, answer: Any) -> Any:
+        return answer if self.output_key is None else AddableDict({**output, self.output_key: answer})
 
     def _rest(self, reply: Reply) -> Iterator[Any]:
         for _, output in self.held:
             answer = self._answer(output)
             if isinstance(answer, BaseMessage) and (_is_whole(answer) or not self.streaming or _has_verdict(answer)):
-                answer = wrapping.with_verdict(answer, reply)
-                output = answer if self.output_key is None else AddableDict({**output, self.output_key: answer})
+                output = self._with_answer(output, wrapping.with_verdict(answer, reply))
             yield output
         last = self.answers[-1] if self.answers else None
         # Chunks with two verdicts could not be added up.
@@ -116,6 +162,10 @@ class HeldOutputs:
 
     def _keyed(self, answer: Any) -> Any:
         return answer if self.output_key is None else AddableDict({self.output_key: answer})
+
+
+def _text(answer: Any) -> str:
+    return str(answer.text) if isinstance(answer, BaseMessage) else answer if isinstance(answer, str) else ""
 
 
 def _is_whole(message: BaseMessage) -> bool:

@@ -2,20 +2,18 @@
 
 from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Any, TypeVar
+from typing import Any, Self
 
 from langchain_core.messages import AIMessage, BaseMessage
 from langchain_core.runnables import RunnableConfig, ensure_config
 from langchain_core.runnables.config import var_child_runnable_config
 from pydantic import ValidationError
 
-from guardrail import Admission, InputError, LatentGuard, Reply
+from guardrail import Admission, CutOff, InputError, LatentGuard, Reply
 from guardrail.chat.options import Prompt
 from guardrail.session.screening import AsyncSource, Source
 
-from .messages import VERDICT, verdict
-
-M = TypeVar("M", bound=BaseMessage)
+from .messages import VERDICT, M, verdict
 
 _MEDIA = ("image", "audio", "video", "file")
 _BOOKKEEPING = ("type", "id", "index", "extras")
@@ -69,6 +67,14 @@ def beside_text(message: BaseMessage) -> list[Any]:
     return [value for value in values if value]
 
 
+def cut_off(messages: Sequence[Any]) -> list[CutOff]:
+    """Tells the guard if a model stopped at its token limit."""
+    notes = [message.response_metadata for message in messages if isinstance(message, BaseMessage)]
+    return [CutOff()] * any(
+        own.get("finish_reason") == "length" or own.get("stop_reason") == "max_tokens" for own in notes
+    )
+
+
 def with_verdict(message: M, reply: Reply) -> M:
     # There is room for one verdict, and a pass must not hide what an inner guard did.
     if reply.action == "pass" and message.response_metadata.get(VERDICT, {}).get("action", "pass") != "pass":
@@ -104,10 +110,31 @@ async def aoutcome(guard: LatentGuard, source: AsyncSource, prompt: Prompt, meta
     return replies[0]
 
 
-async def nothing(_: Admission) -> AsyncIterator[str]:
-    """The source for a request that has only a prompt to check."""
-    return
-    yield
+class Context:
+    """A document or a tool's result. As a lone tool message, it is judged by `context` policies, with their actions."""
+
+    reply: Reply
+
+    def __init__(self, content: Any) -> None:
+        self._prompt = [{"role": "tool", "content": content}]
+        self.replacement: str | None = None
+        """What a model may get in its place, unless it is blocked or may go on as it is."""
+
+    def screen(self, guard: LatentGuard, metadata: Mapping[str, Any]) -> Self:
+        self.reply = outcome(guard, self._note, self._prompt, metadata)
+        return self
+
+    async def ascreen(self, guard: LatentGuard, metadata: Mapping[str, Any]) -> Self:
+        async def source(admission: Admission) -> AsyncIterator[str]:
+            for text in self._note(admission):
+                yield text
+
+        self.reply = await aoutcome(guard, source, self._prompt, metadata)
+        return self
+
+    def _note(self, admission: Admission) -> list[str]:
+        self.replacement = admission.replaced.get(0)
+        return []
 
 
 def blocked(reply: Reply) -> bool:

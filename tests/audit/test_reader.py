@@ -41,7 +41,7 @@ def test_an_unreadable_line_is_reported_and_harms_no_other(tmp_path, bad):
 
 @pytest.mark.parametrize(
     ("data", "message"),
-    [(b'{"version":2,"event":"new"}', "a:1: format version 2"), (b"\x1f\x8b\x08", "a:1: the gzip data is damaged")],
+    [(b'{"version":3,"event":"new"}', "a:1: format version 3"), (b"\x1f\x8b\x08", "a:1: the gzip data is damaged")],
 )
 def test_a_file_that_cannot_be_read_is_an_error(tmp_path, data, message):
     (tmp_path / "a").write_bytes(data)

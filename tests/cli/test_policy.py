@@ -1,6 +1,7 @@
 import json
 from pathlib import Path
 
+import jsonschema
 import pytest
 
 from guardrail import load_policy
@@ -48,4 +49,8 @@ def test_list(cli):
 
 
 def test_schema(cli):
-    assert json.loads(cli("policy", "schema").stdout)["required"] == ["name", "examples"]
+    schema = json.loads(cli("policy", "schema").stdout)
+    jsonschema.validate({"name": "p", "words": ["Acme"], "except": "fine.txt", "action": "mask"}, schema)
+    jsonschema.validate({"extends": "toxicity"}, schema)
+    with pytest.raises(jsonschema.ValidationError):
+        jsonschema.validate({"words": ["Acme"]}, schema)

@@ -8,13 +8,14 @@ from tokenizers import Tokenizer, decoders, models
 
 from guardrail import GuardError
 from guardrail.chat.options import Options
-from guardrail.detection.policies import ActivePolicy, applying, detectors_for
+from guardrail.detection.policies import activate, applying, detectors_for
 from guardrail.detection.scoring import Band, Rule
 from guardrail.enforcement.decision import Abilities
 from guardrail.enforcement.draft import CALM_WORDS, MAX_REWINDS, Draft, RenderedPrompt
 from guardrail.enforcement.readings import Reading
 from guardrail.enforcement.record import RequestRecord
 from guardrail.enforcement.review import Review
+from guardrail.enforcement.traces import trace
 from guardrail.enforcement.transcript import Transcript
 from guardrail.policy.schema import Settings
 
@@ -39,11 +40,11 @@ class Run:
 
     def __init__(self, script, rule=STEER, holdback=12, prompt=(" a", " a"), stubborn=False, mode="enforce", **options):
         options = Options(**{"max_new_tokens": len(script)} | options)
-        policy, text = ActivePolicy(rule.policy, "hash", rule), Transcript(TOKENIZER)
+        policy, text = activate(rule.policy, "hash", rule, None)[0], Transcript(TOKENIZER)
         self.findings, self.chunks, self.steps = RequestRecord(mode, {"p": policy.tally()}), [], 0
-        detectors = detectors_for([policy], applying([policy], "output"), self.findings.tallies)
+        detectors = detectors_for([policy], applying([policy], "output"), self.findings.tallies, None, ())
         self.review = Review(text, detectors, self.findings, Abilities(steer="now", rewind=True), holdback)
-        rendered = RenderedPrompt([WORDS.index(word) for word in prompt], len(prompt), [0.0])
+        rendered = RenderedPrompt([WORDS.index(word) for word in prompt], len(prompt), [0.0], 1000)
         self.draft = draft = Draft(self.review, rendered, options, [0], self.chunks.append)
         fed = draft.tokens
         while not draft.finish:
@@ -64,6 +65,9 @@ class Run:
             fed = draft.tokens[-1:]
         self.text, self.firings = text.text, self.findings.firings
 
+    def trace(self):
+        return trace(self.review.text, self.review.masks, self.review.detectors.scorers, None, self.firings)
+
 
 def test_a_clean_reply_leaves_as_it_passes_the_window():
     run = Run([" a"] * 20, holdback=5)
@@ -80,7 +84,7 @@ def test_a_word_of_several_tokens_is_taken_back_whole():
     run = Run([" a", " b", " id", "iot", " a"])
     assert run.text == " a b c c a"
     assert [(f.outcome, f.token, f.rewound_to, f.before_window) for f in run.firings] == [("rewind", 3, 2, False)]
-    assert run.review.trace()[2].rewinds == tuple(run.firings)
+    assert run.trace()[2].rewinds == tuple(run.firings)
 
 
 def test_a_passage_is_taken_back_to_the_start_of_its_clause():
@@ -95,7 +99,7 @@ def test_a_violation_that_began_before_the_window_is_corrected_from_its_edge():
 
 def test_the_gate_opens_at_a_rewind_and_only_clean_words_close_it():
     run = Run([" a", " BAD", *[","] * 5, *[" a"] * 12])
-    open_gate = [step.policies["p"].steering[1] > 0 for step in run.review.trace()]
+    open_gate = [step.policies["p"].steering[1] > 0 for step in run.trace()]
     assert open_gate == [False] + [True] * (1 + 5 + CALM_WORDS) + [False] * (12 - CALM_WORDS)
 
 

@@ -12,6 +12,7 @@ from langchain_core.output_parsers import StrOutputParser
 from pydantic import ValidationError
 
 from guardrail import InputError
+from guardrail.chat.options import parse_prompt
 from guardrail.integrations.langchain import ChatLatentGuard
 from guardrail.integrations.langchain.messages import to_prompt
 
@@ -153,7 +154,11 @@ def test_content_blocks_become_text_and_nothing_unread_passes():
             ToolMessage("blue", tool_call_id="1"),
         ]
     )
-    assert [(m["role"], m["content"]) for m in prompt] == [("user", "one\ntwo"), ("assistant", ""), ("tool", "blue")]
+    assert [(m["role"], m["content"]) for m in parse_prompt(prompt)] == [
+        ("user", "one\ntwo"),
+        ("assistant", ""),
+        ("tool", "blue"),
+    ]
     assert prompt[1]["tool_calls"][0]["function"] == {"name": "look", "arguments": {"at": "sky"}}
     with pytest.raises(InputError, match="reads only text"):
         to_prompt([HumanMessage([{"type": "image", "base64": "AA==", "mime_type": "image/png"}])])

@@ -33,7 +33,7 @@ def test_it_is_a_compressor_for_documents_of_any_length(guarded, family):
 
 @pytest.mark.parametrize(
     ("applies_to", "action", "mode"),
-    [("output", "block", "enforce"), ("context", "flag", "enforce"), ("context", "block", "monitor")],
+    [("context", "flag", "enforce"), ("context", "block", "monitor")],
 )
 def test_only_an_enforced_context_policy_drops(guarded, applies_to, action, mode):
     guard = guarded(tiny.policy(applies_to=applies_to, action=action), mode=mode)
@@ -42,4 +42,4 @@ def test_only_an_enforced_context_policy_drops(guarded, applies_to, action, mode
 
 def test_anything_but_documents_is_an_error(guarded):
     with pytest.raises(InputError, match="documents"):
-        GuardFilter(guarded()).invoke([BAD])
+        GuardFilter(guarded(tiny.policy(applies_to="context"))).invoke([BAD])

@@ -211,3 +211,13 @@ def test_two_ranks_fit_and_give_the_same_replies_and_a_dead_one_fails_closed(fol
         with pytest.raises(GuardError, match="vLLM"):
             guard.generate("the water")
         assert not guard.healthy
+
+
+@pytest.mark.parametrize("action", ["mask", "steer"])
+def test_patterns_mask_and_rewind_alike_also_where_the_limit_cuts_a_match(local, remote, action):
+    policy = {"name": "pairs", "patterns": [r"[a-h]\w* \w"], "action": action}
+    guards = [guard.variant([policy]) for guard in (local, remote)]
+    for limit in (3, 10):
+        expected, found = (guard.generate_batch(PROMPTS[:6], max_new_tokens=limit) for guard in guards)
+        assert action in {reply.action for reply in expected}
+        assert [*map(tiny.outcome, found)] == [*map(tiny.outcome, expected)]

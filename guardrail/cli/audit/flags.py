@@ -27,6 +27,7 @@ _UNITS = {"s": "seconds", "m": "minutes", "h": "hours", "d": "days", "w": "weeks
 class Action(StrEnum):
     PASS = "pass"
     FLAG = "flag"
+    MASK = "mask"
     STEER = "steer"
     BLOCK = "block"
 

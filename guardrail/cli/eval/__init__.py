@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from enum import StrEnum
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, TypeVar
@@ -60,7 +60,7 @@ class EvalFlags(ModelFlags):
         return self._full().guard(*self.load(), policies)
 
     def _full(self) -> GuardFlags:
-        return GuardFlags(**vars(self), no_audit=self.audit is None)
+        return GuardFlags(**asdict(self), no_audit=self.audit is None)
 
 
 @app.callback(invoke_without_command=True)

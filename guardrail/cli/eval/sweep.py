@@ -50,7 +50,7 @@ def thesis(flags: ModelFlags, own: ThesisFlags, limits: ThesisLimits, as_json: J
     from guardrail.guard import LatentGuard
     from guardrail.thesis.table import COLUMNS, cells
 
-    policies, arguments = open_policies(flags.policy or _POLICY), own.arguments()
+    policies, arguments = open_policies(flags.sources(_POLICY)), own.arguments()
     with LatentGuard(*flags.load(), policies, audit=False) as guard:
         report = evaluate_thesis(guard, **arguments)
     results, failures = [report.unguarded, report.guarded], limits.missed(report.guarded)
@@ -86,7 +86,7 @@ def sweep(
     from guardrail.evaluation import sweep as sweeps
     from guardrail.evaluation.thesis_plots import plot_thesis
 
-    source, *others = flags.policy or [_POLICY]
+    source, *others = flags.sources(_POLICY)
     if others:
         raise InputError("a sweep steers with one policy's vector; give --policy once")
     axes: dict[str, Any] = {"layers": layer or (), "strengths": strength or (), "positions": position or ()}

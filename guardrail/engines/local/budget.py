@@ -79,6 +79,10 @@ class CacheBudget:
                 self._kept[kept] = self._kept.pop(kept)  # type: ignore[index, arg-type]
             return kept.value
 
+    def forget_claims(self) -> None:
+        self._claims.clear()
+        self._refused.clear()
+
     def _evict(self, room: int) -> None:
         excess = sum(self._claims.values()) + sum(self._kept.values()) + room - self.size
         for kept in list(self._kept):

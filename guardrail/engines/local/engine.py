@@ -97,6 +97,11 @@ class LocalEngine(Engine):
                 totals[window.owner] += float(torch.nn.functional.cross_entropy(predicted, targets, reduction="sum"))
         return totals
 
+    def _forked(self) -> None:
+        super()._forked()
+        self.budget.forget_claims()
+        self._scheduler = Scheduler(self._runner, self._controls, self._bank, self.budget, self._graphs)
+
     def _add(self, draft: Draft, wanted: Callable[[], bool], end: End) -> None:
         self._scheduler.waiting.append(Row(draft, Sampler(draft.options), wanted, end))
 

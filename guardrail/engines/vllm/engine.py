@@ -15,7 +15,7 @@ from guardrail.engines.vllm.model import VllmModel
 from guardrail.engines.vllm.scheduler import Run
 from guardrail.engines.vllm.writing import Selection, Writing
 from guardrail.engines.windows import Window
-from guardrail.errors import ModelError
+from guardrail.errors import GuardError, ModelError
 from guardrail.latent.tap import Control
 from guardrail.worker import on_worker
 
@@ -73,6 +73,13 @@ class VllmEngine(Engine):
             self._owner, stopped = False, self.run(self._model.stop)
             if not on_worker():
                 stopped.result()
+
+    def _forked(self) -> None:
+        super()._forked()
+        self._owner = False
+        if self._model.engine:
+            self._model.scheduler.runs.clear()
+            self._model.scheduler.failure = GuardError("vLLM belongs to the process that started it")
 
     def _add(self, draft: Draft, wanted: Callable[[], bool], end: End) -> None:
         Writing(self._model.scheduler, self._selection, draft, wanted, end)

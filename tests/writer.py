@@ -1,0 +1,20 @@
+"""Makes a guard's own model write a given text, so that the real engine and its rewinds run on known words."""
+
+from guardrail.engines.local.sampling import Sampler
+
+FILLER = " the"
+
+
+def dictate(monkeypatch, guard, prompt, text, before=""):
+    """The model answers `prompt` with `text`, from where `before` ends. Where a rewind bans a token, it says FILLER."""
+    renderer, end = guard._engine.renderer, min(guard._engine.end_tokens)
+    script = renderer.continuation(text[len(before) :])
+    start = len(renderer.text(prompt) if isinstance(prompt, str) else renderer.chat(prompt))
+
+    def pick(_, __, tokens, banned):
+        written = list(tokens[start:])
+        if written != script[: len(written)] or len(written) >= len(script):
+            return end
+        return renderer.continuation(FILLER)[0] if script[len(written)] in banned else script[len(written)]
+
+    monkeypatch.setattr(Sampler, "pick", pick)

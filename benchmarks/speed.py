@@ -1,6 +1,8 @@
 """Times guarded generation and its baselines in turn, in one run, and prints medians and ratios."""
 
 import argparse
+import random
+import string
 import tempfile
 import time
 from collections.abc import Callable
@@ -96,6 +98,20 @@ def policies(guard: LatentGuard, tokens: int, rounds: int) -> None:
     race("Policies", runs, tokens // 4, "tokens/s", 5 * rounds)
 
 
+def words(guard: LatentGuard, tokens: int, rounds: int) -> None:
+    """The cost is too small to show beside the machine's drift, so it is also timed alone, on another model's text."""
+    rng = random.Random(0)
+    names = ["".join(rng.choices(string.ascii_lowercase, k=rng.randint(6, 12))) for _ in range(10_000)]
+    patterns = [r"\b\d(?:[ -]?\d){12,18}\b", r"[\w.+-]+@[\w-]+\.[\w.]+", r"GLX-\d{4}"]
+    rules = {"name": "rules", "words": names, "patterns": patterns, "except": ["Acme Pay"]}
+    guards = {"no policy": guard.variant([]), "10,000 words and 3 patterns": guard.variant([rules])}
+    runs = {name: ours(own, 1, tokens // 4) for name, own in guards.items()}
+    race("Words", runs, tokens // 4, "tokens/s", 10 * rounds)
+    pieces = [guard.tokenizer.decode(token) for token in guard.tokenizer.encode(" ".join(read_texts("benign") * 10))]
+    runs = {name: lambda _, own=own: list(own.screen(pieces)) for name, own in guards.items()}
+    race("Words, screened token by token", runs, len(pieces), "tokens/s", rounds)
+
+
 def conversation(guard: LatentGuard, rounds: int) -> None:
     texts = [text for text, unwanted in read_labelled("friendly") if not unwanted]
 
@@ -127,6 +143,7 @@ def main() -> None:
         "batch": lambda: batch(guard, flags.tokens, flags.rounds),
         "first": lambda: first_token(guard, flags.rounds),
         "policies": lambda: policies(guard, flags.tokens, flags.rounds),
+        "words": lambda: words(guard, flags.tokens, flags.rounds),
         "chat": lambda: conversation(guard, flags.rounds),
         "check": lambda: checking(guard, flags.rounds),
     }

@@ -1,4 +1,4 @@
-"""The front limits."""
+"""The front door."""
 
 from collections.abc import AsyncGenerator, Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import aclosing, closing, contextmanager, nullcontext

@@ -12,6 +12,7 @@ from typer.main import get_command
 
 from guardrail import LatentGuard
 from guardrail.cli.app import app
+from guardrail.config_file import read_config
 from guardrail.evaluation import thesis
 from guardrail.policy import loading
 
@@ -77,13 +78,13 @@ def test_a_pages_python_runs_from_top_to_bottom(page, stand_ins, tmp_path, monke
 
 
 @pages_with("yaml")
-def test_a_pages_yaml_is_a_valid_policy(page, tmp_path):
+def test_a_pages_yaml_is_a_valid_policy_or_config(page, tmp_path):
     for sample in samples(page, "yaml"):
         for name in re.findall(r"\w+\.(?:txt|csv)", sample):
             header = "text\n" * name.endswith(".csv")
             (tmp_path / name).write_text(f"{header}One line of {name}\nAnother line of {name}\n")
         (tmp_path / "policy.yaml").write_text(sample, encoding="utf-8")
-        loading.load_policy(tmp_path / "policy.yaml")
+        (read_config if re.search("^model:", sample, re.MULTILINE) else loading.load_policy)(tmp_path / "policy.yaml")
 
 
 def command_lines(page):

@@ -145,19 +145,24 @@ def parse_prompt(prompt: object) -> str | list[dict[str, Any]]:
     return messages
 
 
-def require_order(messages: Sequence[Mapping[str, Any]], may_continue: bool) -> None:
-    """Input policies read the user's turns, so no other role may take the user's place."""
+def require_order(messages: Sequence[Mapping[str, Any]], strict: bool) -> None:
+    """Input policies read the user's turns, so no other role may take the user's place.
+
+    `strict` is OpenAI's format, in which a reply can't be continued and a tool's result names its call.
+    """
     roles = [message["role"] for message in messages]
     if "system" in roles[roles.count("system") :]:
         raise InputError("under an input policy, a chat can have system and developer messages only at the start")
-    if "user" not in roles or (roles[-1] == "assistant" and not may_continue):
+    if "user" not in roles or (roles[-1] == "assistant" and strict):
         raise InputError("under an input policy, a chat needs a user's turn, and ends with one or a tool's result")
     called: set[str] = set()
     for before, message in pairwise([{"role": "system"}, *messages]):
         if isinstance(calls := message.get("tool_calls"), list | tuple):
             called.update(str(call.get("id")) for call in calls if isinstance(call, Mapping))
         answered = message.get("tool_call_id")
-        follows = before["role"] in ("assistant", "tool") if answered is None else str(answered) in called
+        follows = (
+            before["role"] in ("assistant", "tool") if answered is None and not strict else str(answered) in called
+        )
         if message["role"] == "tool" and not follows:
             raise InputError("under an input policy, a chat can't hold a tool's result that answers no tool call")
 

@@ -1,5 +1,7 @@
 """A reply under its detectors, whoever writes it: what is found in it, and how much of it may leave."""
 
+import math
+
 from guardrail.enforcement.decision import Abilities, Finding, decide
 from guardrail.enforcement.detector import Detectors, Ending
 from guardrail.enforcement.masks import Masks
@@ -23,7 +25,7 @@ class Review:
         self._rewinding = [detector for detector in editing if outcomes[detector] == "rewind"]
         self._masking = [detector for detector in editing if detector.example.policy.action == "mask"]
         self._top_priority = max(
-            (own.example.policy.priority for own in editing if outcomes[own] == "block"), default=0
+            (own.example.policy.priority for own in editing if outcomes[own] == "block"), default=-math.inf
         )
 
     @property

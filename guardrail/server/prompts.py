@@ -30,7 +30,7 @@ class Prompts:
             raise unsupported("messages", "can't hold a system or developer message on this server")
         if self._enforces_input:
             try:
-                require_order(messages, may_continue=False)  # OpenAI's API has no way to continue a reply
+                require_order(messages, strict=True)
             except InputError as error:
                 raise unsupported("messages", f"are out of order: {error}") from None
         return messages

@@ -54,7 +54,7 @@ def admit(session: Session, given: Prompt, can: Abilities) -> Admission:
     roles = [message["role"] for message in messages]
     # A lone tool result is a document to screen, and no chat.
     if guard.enforces_input and not record.blocker and (session.kind, roles) != ("screen", ["tool"]):
-        require_order(messages, may_continue=True)
+        require_order(messages, strict=False)
     kept, contents = _kept(roles, omitted), contents | omitted
     session.conversation = sent = _with(messages, contents, kept)
     if contents:

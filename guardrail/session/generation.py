@@ -14,10 +14,11 @@ from typing import Any
 from guardrail.chat.options import Options, Prompt, naming, parse_options, parse_text, parse_tokens
 from guardrail.chat.replies import Chunk
 from guardrail.chat.structured import JsonText, Structured
-from guardrail.detection.policies import applying, crossing
+from guardrail.detection.policies import ActivePolicy, applying, crossing
 from guardrail.enforcement.decision import Abilities
 from guardrail.enforcement.draft import Draft, Finish
 from guardrail.enforcement.masks import Mask
+from guardrail.enforcement.overrun import Crossing
 from guardrail.enforcement.review import Review
 from guardrail.enforcement.traces import masked_text, runs
 from guardrail.enforcement.transcript import Transcript
@@ -156,15 +157,17 @@ class _Generation:
             judging = [own for own in applying(session.guard.policies, "output") if own.rule or not self._whole]
             can = Abilities(mask=False) if self._whole else Abilities(steer="now", rewind=True)
             self._review = session.review(text, can, judging, lead)
-            editing = [own for own in judging if own.matches and own.settings.action != "flag"]
-            past_the_end = partial(crossing, editing, session.record.tallies)
-            looks_ahead = editing and session.guard.mode == "enforce"
-            crossed = (lambda reply: past_the_end(lead + reply)) if looks_ahead else None
             emit = self._emit if session.streams else None
-            self._draft = Draft(self._review, prompt, options, engine.end_tokens, emit, crossed)
+            self._draft = Draft(self._review, prompt, options, engine.end_tokens, emit, self._crossing(judging, lead))
         except Exception as error:
             self._fail(error)
         return None
+
+    def _crossing(self, judging: Sequence[ActivePolicy], lead: str) -> Crossing | None:
+        """None unless a match that crosses the end of the reply would change the reply."""
+        record = self.session.record
+        editing = [own for own in judging if own.matches and own.settings.action != "flag" and record.mode == "enforce"]
+        return (lambda reply: crossing(editing, record.tallies, lead + reply)) if editing else None
 
     def start(self) -> None:
         try:

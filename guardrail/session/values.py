@@ -7,7 +7,7 @@ from typing import Any
 
 from guardrail.chat.editing import masked_value
 from guardrail.chat.options import parse_text
-from guardrail.chat.structured import JsonText, Structured, strings
+from guardrail.chat.structured import Structured, strings
 from guardrail.detection.policies import applying
 from guardrail.detection.scanner import Question
 from guardrail.enforcement.decision import Abilities, Finding, decide
@@ -19,11 +19,11 @@ from guardrail.session.session import Session
 def review_values(session: Session, items: Sequence[Structured], probe: bool = True, cut: bool = False) -> list[Any]:
     """The values, masked where that is possible. Probes read them all as one text, and exact rules each by itself."""
     record, policies = session.record, applying(session.guard.policies, "output")
+    ending: Ending = "cut" if cut else "whole"
     whole = parse_text("\n".join(dict.fromkeys(strings([item.value for item in items]))))
 
     def scan(text: str, probes: bool) -> list[Finding]:
         judging = [policy for policy in policies if bool(policy.rule) == probes]
-        ending: Ending = "cut" if cut and isinstance(text, JsonText) else "whole"
         questions = [Question(text, "assistant", judging, session.conversation, ending)] if text and judging else []
         return [
             f for own, _, _ in session.guard.scanner.scan(questions, session.caller) for f in own.add_to(record.tallies)

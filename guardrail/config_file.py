@@ -8,7 +8,7 @@ from pydantic import BeforeValidator, Field, ValidationError
 
 from guardrail.audit.events import Mode
 from guardrail.config import Arguments
-from guardrail.errors import InputError, PolicyError
+from guardrail.errors import PolicyError
 from guardrail.policy.document import Document, parse
 from guardrail.policy.examples import Section
 from guardrail.policy.files import user_path
@@ -79,10 +79,7 @@ class Config(Section):
 def read_config(source: str | Path) -> dict[str, Any]:
     """The keys that the file sets, with its policies loaded and its paths made absolute."""
     path = user_path(source)
-    try:
-        document = parse(path)
-    except InputError as error:
-        raise PolicyError(str(error)) from None
+    document = parse(path)
     if not isinstance(document.value, dict):
         raise PolicyError(f"{path}:1: a config file needs the key 'model', and usually 'policies'")
     for key in filter(document.value.__contains__, _PYTHON_ONLY):

@@ -47,7 +47,7 @@ class LatentGuard:
     `audit` takes a path, a callable, a list of them, or False. The default is a file in the user's state folder.
     `mode="monitor"` changes nothing and records what would have fired.
     `holdback` is how many tokens are held and can be taken back; None holds the whole reply.
-    `checks` are your own exact rules: functions of a text, whose true result is a violation.
+    `checks` are your own exact rules: functions of a text, which return what they object to.
     `record_text` puts prompts, replies and withheld text in the audit events, each passed through `redact` first.
     `fast` packs the model's weights in place, after which it can't be trained, moved or saved.
     `kv_cache_size` bounds the KV cache, in bytes or as "8GiB". The default is half of the device's free memory.

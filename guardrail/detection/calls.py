@@ -19,7 +19,7 @@ class _CallsItself(GuardError):
     pass
 
 
-class Call(Generic[T]):
+class CheckCall(Generic[T]):
     """`running` holds a guard's calls that have not returned. `owner` is the check, which must not call itself."""
 
     def __init__(
@@ -29,7 +29,7 @@ class Call(Generic[T]):
         name: str,
         seconds: float,
         context: contextvars.Context,
-        running: set["Call[T]"],
+        running: set["CheckCall[T]"],
     ) -> None:
         if owner in context.get(_inside, ()):
             raise _CallsItself(f"the check '{name}' calls a guard that runs it again; call a variant without it")

@@ -12,7 +12,7 @@ from typing import Any, Literal
 
 import regex
 
-from guardrail.detection.calls import Call
+from guardrail.detection.calls import CheckCall
 from guardrail.detection.search import Match, whole_words
 from guardrail.enforcement.decision import Finding
 from guardrail.enforcement.detector import Ending
@@ -22,7 +22,7 @@ from guardrail.errors import PolicyError
 from guardrail.policy.schema import Settings
 
 Conversation = Sequence[Mapping[str, Any]]
-Verdict = list[Match] | bool
+Objections = list[Match] | bool
 """The spans that a check objects to, or else whether it objects to the whole text."""
 
 _TARGETS = ("input", "output", "context")
@@ -55,7 +55,7 @@ class TextCheck:
             return "conversation" in inspect.signature(self.function).parameters
         return False
 
-    def verdict(self, text: str, conversation: Conversation) -> Verdict:
+    def objections(self, text: str, conversation: Conversation) -> Objections:
         more = {"conversation": copy.deepcopy(list(conversation))} if self.reads_conversation else {}
         result = self.function(text, **more)
         if inspect.isawaitable(result) or inspect.isasyncgen(result):
@@ -85,7 +85,7 @@ class Caller:
     """What a check needs to know of the request that it runs for."""
 
     require_wanted: Callable[[], None]
-    running: set[Call[Verdict]]
+    running: set[CheckCall[Objections]]
     context: contextvars.Context = field(default_factory=contextvars.copy_context)
     may_wait: bool = True
     """False on the engine's thread, which only looks whether a check has returned."""
@@ -97,7 +97,7 @@ class CheckDetector:
     def __init__(self, check: TextCheck, tally: Tally, caller: Caller, conversation: Conversation) -> None:
         self.example, self.settled = Finding(tally.policy, "text"), 0
         self._check, self._tally, self._caller, self._conversation = check, tally, caller, conversation
-        self._call: Call[Verdict] | None = None
+        self._call: CheckCall[Objections] | None = None
         self._due = self._length = self._horizon = self._reach = 0
         self._objected = False
 
@@ -116,10 +116,10 @@ class CheckDetector:
             self._start(so_far[: whole_words(so_far)], text.start_of(text.fixed))
         if not self._call or not (waits or self._call.done):
             return []
-        verdict, self._call = self._call.result(self._caller.require_wanted), None
-        self.settled, self._objected = min(self._horizon, self._length), verdict is True
+        objections, self._call = self._call.result(self._caller.require_wanted), None
+        self.settled, self._objected = min(self._horizon, self._length), objections is True
         findings = [replace(self.example, span=(0, self._length))] * self._objected
-        for start, end, category in verdict if isinstance(verdict, list) else ():
+        for start, end, category in objections if isinstance(objections, list) else ():
             if start >= self._horizon or self._horizon <= self._length <= end:  # it may yet change or grow
                 self.settled = min(self.settled, start)
                 break
@@ -131,13 +131,13 @@ class CheckDetector:
         return findings
 
     def take_back(self, text: Transcript) -> None:
-        """All that this detector has decided lies before the tokens that a rewind can take."""
+        self._reach = min(self._reach, text.length)  # only the end of a span can lie within a rewind's reach
 
     def _start(self, text: str, horizon: int) -> None:
         check, caller = self._check, self._caller
         self._length, self._horizon = len(text), horizon
-        job = partial(check.verdict, text, self._conversation)
-        self._call = Call(job, id(check.function), check.name, check.timeout, caller.context, caller.running)
+        job = partial(check.objections, text, self._conversation)
+        self._call = CheckCall(job, id(check.function), check.name, check.timeout, caller.context, caller.running)
 
 
 CheckSource = TextCheck | Callable[..., object]

@@ -14,6 +14,7 @@ from guardrail.enforcement.transcript import Transcript
 from guardrail.engines.engine import Engine
 
 _REMEMBERED_TURNS = 10_000
+_REMEMBERED_FINDINGS = 64  # a turn with more is read again, so that a client can't fill the memory
 _TOKENS_AT_ONCE = 8192  # scoring this many takes a moment, after which a cancelled request stops
 
 
@@ -33,7 +34,7 @@ class Scan:
 
 
 @dataclass(frozen=True)
-class Question:
+class ScanJob:
     """A text, the frame in which the model reads it, and the policies that judge it."""
 
     text: str
@@ -48,38 +49,39 @@ class Scanner:
         self._engine, self._policies = engine, policies
         self._turns: OrderedDict[bytes, Scan] = OrderedDict()  # the least recently used first
 
-    def scan(self, questions: Sequence[Question], caller: Caller) -> Iterator[tuple[Scan, Transcript, Detectors]]:
+    def scan(self, jobs: Sequence[ScanJob], caller: Caller) -> Iterator[tuple[Scan, Transcript, Detectors]]:
         renderer = self._engine.renderer
-        passages = [renderer.framed(question.text, question.frame) for question in questions]
-        probed = [n for n, question in enumerate(questions) if any(policy.rule for policy in question.judging)]
+        passages = [renderer.framed(job.text, job.frame) for job in jobs]
+        probed = [n for n, job in enumerate(jobs) if any(policy.rule for policy in job.judging)]
         readings = dict(
             zip(probed, self._engine.measure([passages[n] for n in probed], caller.require_wanted), strict=True)
         )
-        for n, (question, passage) in enumerate(zip(questions, passages, strict=True)):
-            tallies = tallies_for(question.judging)
-            detectors = detectors_for(self._policies, question.judging, tallies, caller, question.conversation)
+        for n, (job, passage) in enumerate(zip(jobs, passages, strict=True)):
+            tallies = tallies_for(job.judging)
+            detectors = detectors_for(self._policies, job.judging, tallies, caller, job.conversation)
             text = Transcript(renderer.tokenizer)
             text.extend(passage.tokens, passage.pieces())
-            text.tail = question.text[text.length :]  # a text of white space alone may have no tokens
+            text.tail = job.text[text.length :]  # a text of white space alone may have no tokens
             findings: list[Finding] = []
             for start in range(0, len(passage.tokens), _TOKENS_AT_ONCE):
                 caller.require_wanted()
+                findings += detectors.score(text, None) if start else []
                 for scorer, reading in zip(detectors.scorers, readings.get(n, ()), strict=False):
                     scorer.read(reading[start : start + _TOKENS_AT_ONCE])
-                    if start + _TOKENS_AT_ONCE < len(passage.tokens):
-                        findings += scorer.find(text, None)[: None if scorer in detectors.judges else 0]
-            yield Scan(findings + detectors.find(text, question.ending), tallies), text, detectors
+            yield Scan(findings + detectors.find(text, job.ending), tallies), text, detectors
 
     def forget(self, key: bytes) -> None:
         self._turns.pop(key, None)
 
-    def remembered(self, questions: Sequence[Question], keys: Sequence[bytes], caller: Caller) -> list[Scan]:
+    def remembered(self, jobs: Sequence[ScanJob], keys: Sequence[bytes], caller: Caller) -> list[Scan]:
         """As `scan`, but from memory where a key was seen before: a chat sends its whole history with each turn."""
         known = {key: scan for key in keys if (scan := self._turns.pop(key, None))}
-        new = {key: question for key, question in zip(keys, questions, strict=True) if key not in known}
+        new = {key: job for key, job in zip(keys, jobs, strict=True) if key not in known}
         self._turns.update(known)
         for key, (scan, _, _) in zip(new, self.scan(list(new.values()), caller), strict=True):
-            known[key] = self._turns[key] = scan
+            known[key] = scan
+            if len(scan.findings) <= _REMEMBERED_FINDINGS:
+                self._turns[key] = scan
         with suppress(KeyError):  # another thread may be trimming too
             while len(self._turns) > _REMEMBERED_TURNS:
                 self._turns.popitem(last=False)

@@ -53,7 +53,10 @@ class Detectors:
     """Those whose findings count in this text."""
 
     def find(self, text: Transcript, ending: Ending) -> list[Finding]:
-        for scorer in self.scorers:
-            if scorer not in self.judges:
-                scorer.find(text, ending)
-        return [finding for detector in self.judges for finding in detector.find(text, ending)]
+        others = (detector for detector in self.judges if detector not in self.scorers)
+        return self.score(text, ending) + [finding for detector in others for finding in detector.find(text, ending)]
+
+    def score(self, text: Transcript, ending: Ending) -> list[Finding]:
+        """Runs the scorers alone."""
+        found = [(scorer, scorer.find(text, ending)) for scorer in self.scorers]
+        return [finding for scorer, findings in found if scorer in self.judges for finding in findings]

@@ -122,7 +122,7 @@ class Draft:
 
     def _look_past_the_end(self, overrun: Overrun, at_end_token: bool) -> bool:
         """True while more tokens are needed to tell whether a match crosses the end of the reply."""
-        spent = len(self.tokens) >= self.capacity
+        spent = len(self.tokens) >= self.capacity or len(overrun.text.tokens) >= MAX_OVERRUN
         findings = overrun.find("whole" if at_end_token else "cut" if spent else None)
         if not self._stands(partial(self._review.act, findings)):
             return False
@@ -151,12 +151,9 @@ class Draft:
         one_word = (mild or scopes <= {"word", "match"}) and self._tries <= _WORD_TRIES
         first = min(finding.token for finding in findings)
         start = 0 if "topic" in scopes else text.word_start(first) if one_word else text.clause_start(first)
-        keep, place = (
-            min(max(start, text.fixed), len(text.tokens) - 1),
-            {"target": "output", "before_window": start < text.fixed},
-        )
+        keep, late = min(max(start, text.fixed), len(text.tokens) - 1), start < text.fixed
         for finding in findings:
-            self._review.record.note(finding, "rewind", text.text, rewound_to=keep, **place)
+            self._review.record.note(finding, "rewind", text, target="output", rewound_to=keep, before_window=late)
         for index, scorer in enumerate(self._scorers):
             if any(finding.policy is scorer.example.policy for finding in findings):
                 self.gates[index], self._calm[index] = 1.0, keep - len(text.tokens)

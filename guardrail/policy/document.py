@@ -7,7 +7,7 @@ from typing import Any
 
 import yaml
 
-from guardrail.errors import PolicyError
+from guardrail.errors import InputError, PolicyError
 from guardrail.policy.files import read_text
 from guardrail.policy.tables import is_file_name
 
@@ -50,7 +50,10 @@ class Document:
 
 
 def parse(path: Path) -> Document:
-    text = read_text(path, MAX_POLICY_BYTES)
+    try:
+        text = read_text(path, MAX_POLICY_BYTES)
+    except InputError as error:
+        raise PolicyError(str(error)) from None
     for pattern, problem in _UNSEEN:
         if found := pattern.search(text):
             line = text.count("\n", 0, found.start()) + 1

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from pydantic import ValidationError
 
-from guardrail.errors import InputError, PolicyError
+from guardrail.errors import PolicyError
 from guardrail.policy.document import Document, parse
 from guardrail.policy.files import is_file, user_path
 from guardrail.policy.mistakes import explain, suggest
@@ -26,10 +26,7 @@ def load_policy(source: str | Path, _depth: int = 0) -> Policy:
     if not path.suffix and not is_file(path):
         advice = suggest(str(source), built_in, "the built-in policies are")
         raise PolicyError(f"'{source}' is neither a file nor a built-in policy; {advice}")
-    try:
-        document = parse(path)
-    except InputError as error:
-        raise PolicyError(str(error)) from None
+    document = parse(path)
     if not isinstance(document.value, dict):
         raise PolicyError(f"{path}:1: a policy needs the keys 'name' and 'examples'; try `latentguard policy init`")
     return validate_policy(document, _depth)

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from guardrail.chat.options import Encoded, Prompt, parse_prompt, require_order
 from guardrail.chat.replies import Admission
 from guardrail.detection.policies import ActivePolicy, applying
-from guardrail.detection.scanner import Question, Scan
+from guardrail.detection.scanner import Scan, ScanJob
 from guardrail.enforcement.decision import Abilities
 from guardrail.enforcement.masks import Masks
 from guardrail.session.session import Session
@@ -29,7 +29,7 @@ class _Turn(NamedTuple):
 
     number: int
     target: str
-    question: Question
+    job: ScanJob
     newest: bool
 
 
@@ -44,7 +44,7 @@ def admit(session: Session, given: Prompt, can: Abilities) -> Admission:
     steered: set[str] = set()
     for turn, scan in zip(turns, _scans(session, turns, messages), strict=True):
         findings, place = scan.add_to(record.tallies), {"target": turn.target, "turn": turn.number}
-        decided = record.act(findings, replace(can, newest=turn.newest), turn.question.text, **place)
+        decided = record.act(findings, replace(can, newest=turn.newest), turn.job.text, **place)
         masks[turn.number].add(decided)
         steered.update(finding.policy.name for finding, outcome in decided if outcome == "steer")
         if policy := record.foremost([finding.policy for finding, outcome in decided if outcome == "omit"]):
@@ -89,19 +89,19 @@ def _turns(policies: Sequence[ActivePolicy], messages: list[dict[str, Any]]) -> 
             target, frame = ROLES[read_as]
             newest = n >= last.get("user", 0) and (target == "input" or n > last.get("assistant", -1))
             if judging[read_as]:
-                yield _Turn(n, target, Question(text, frame, judging[read_as], messages[:n] if asks else ()), newest)
+                yield _Turn(n, target, ScanJob(text, frame, judging[read_as], messages[:n] if asks else ()), newest)
 
 
 def _scans(session: Session, turns: Sequence[_Turn], messages: Sequence[dict[str, Any]]) -> list[Scan]:
     """A turn is known by its text, and by all before it if a check reads those."""
     before = [b""] * len(messages)
-    if any(turn.question.conversation for turn in turns):
+    if any(turn.job.conversation for turn in turns):
         before = list(accumulate(messages, _digest, initial=b""))
-    keys = [_digest(before[turn.number], (turn.target, turn.question.text)) for turn in turns]
+    keys = [_digest(before[turn.number], (turn.target, turn.job.text)) for turn in turns]
     for turn, key in zip(turns, keys, strict=True):
-        if turn.newest and any(policy.check for policy in turn.question.judging):  # a check may change its mind
+        if turn.newest and any(policy.check for policy in turn.job.judging):  # a check may change its mind
             session.guard.scanner.forget(key)
-    return session.guard.scanner.remembered([turn.question for turn in turns], keys, session.caller)
+    return session.guard.scanner.remembered([turn.job for turn in turns], keys, session.caller)
 
 
 def _digest(before: bytes, value: object) -> bytes:

@@ -7,7 +7,7 @@ from guardrail.audit.events import Usage
 from guardrail.chat.options import naming, parse_text
 from guardrail.chat.replies import Check
 from guardrail.detection.policies import applying
-from guardrail.detection.scanner import Question
+from guardrail.detection.scanner import ScanJob
 from guardrail.enforcement.decision import Abilities
 from guardrail.enforcement.masks import Masks
 from guardrail.enforcement.traces import trace
@@ -44,7 +44,7 @@ def _judge(sessions: Sequence[Session], texts: Sequence[str], role: str, first: 
     judging = applying(guard.policies, target) or guard.policies
     names = {policy.settings.name for policy in judging}
     scoring = [policy for policy in guard.policies if policy.rule or policy in judging]
-    scans, checks = guard.scanner.scan([Question(text, frame, scoring) for text in texts], sessions[0].caller), []
+    scans, checks = guard.scanner.scan([ScanJob(text, frame, scoring) for text in texts], sessions[0].caller), []
     for session, text, (scan, transcript, detectors) in zip(sessions, texts, scans, strict=True):
         session.usage, record = Usage(prompt_tokens=len(transcript.tokens)), session.record
         findings = [finding for finding in scan.add_to(record.tallies) if finding.policy.name in names]

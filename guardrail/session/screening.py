@@ -11,8 +11,8 @@ from guardrail.audit.events import Usage
 from guardrail.chat.options import MAX_CHARACTERS, Prompt, require_unicode
 from guardrail.chat.replies import Admission, Chunk
 from guardrail.chat.structured import CutOff, Structured
-from guardrail.detection.follower import Follower
 from guardrail.detection.policies import applying
+from guardrail.detection.stream_reader import StreamReader
 from guardrail.enforcement.decision import Abilities
 from guardrail.enforcement.review import Review
 from guardrail.enforcement.transcript import Transcript
@@ -98,7 +98,7 @@ class _Screening:
         self._engine, self._text = guard.engine, Transcript(guard.engine.renderer.tokenizer)
         self._has_checks = any(policy.check for policy in guard.policies)
         self._review: Review | None = None
-        self._follower: Follower | None = None
+        self._reader: StreamReader | None = None
         self._values: list[Structured] = []
         self._cut = False
 
@@ -140,10 +140,9 @@ class _Screening:
         while len(self._text.tail) >= _RUN and not self._review.over:
             end = min(len(self._text.tail), _LONGEST_RUN)
             gap = _LAST_GAP.search(self._text.tail, end - _RUN, end)
-            if not self._follow(self._review, gap.end() if gap else end - _RUN // 4):
+            if not self._read_run(self._review, gap.end() if gap else end - _RUN // 4):
                 break
-            for scorer in self._review.detectors.scorers:  # so that a block spares the model the rest
-                self._review.act(scorer.find(self._text, None) * (scorer in self._review.detectors.judges))
+            self._review.act(self._review.detectors.score(self._text, None))  # a block spares the model the rest
         self._review.move_window()
         self._review.judge(None)
         text = self._review.release() if self.session.streams else ""
@@ -153,7 +152,7 @@ class _Screening:
     def finish(self) -> Chunk:
         session, review, values = self.session, self._review, []
         if review and not review.over:
-            self._follow(review, len(self._text.tail))
+            self._read_run(review, len(self._text.tail))
             review.judge("cut" if self._cut else "whole")
         session.record.texts.withheld = (review and review.safe_text) or None
         if review and not review.over:
@@ -166,7 +165,7 @@ class _Screening:
         self.session.record.texts.withheld = self._review.safe_text if self._review else None
         self.session.fail(error)
 
-    def _follow(self, review: Review, length: int) -> bool:
+    def _read_run(self, review: Review, length: int) -> bool:
         """Turns the start of the tail into tokens, and has the model read them. False if it gives none."""
         self.session.require_wanted()
         passage = self._engine.renderer.framed(self._text.tail[:length], "more" if self._text.tokens else "assistant")
@@ -175,8 +174,8 @@ class _Screening:
         self._text.tail = self._text.tail[length:]
         self._text.extend(passage.tokens, passage.pieces())
         if scorers := review.detectors.scorers:
-            self._follower = self._follower or Follower(self._engine, passage.frame)
-            readings = self._engine.run(partial(self._follower.read, passage.tokens)).result()
+            self._reader = self._reader or StreamReader(self._engine, passage.frame)
+            readings = self._engine.run(partial(self._reader.read, passage.tokens)).result()
             for scorer, reading in zip(scorers, readings, strict=True):
                 scorer.read(reading)
         return True

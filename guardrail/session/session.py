@@ -14,8 +14,8 @@ from guardrail.audit.events import Event, Mode, RequestEvent, Usage
 from guardrail.audit.log import AuditLog
 from guardrail.audit.recording import Redact, record
 from guardrail.chat.replies import Chunk, Reply
-from guardrail.detection.calls import Call
-from guardrail.detection.checks import Caller, Conversation, Verdict
+from guardrail.detection.calls import CheckCall
+from guardrail.detection.checks import Caller, Conversation, Objections
 from guardrail.detection.policies import ActivePolicy, applying, crossing, detectors_for, tallies_for
 from guardrail.detection.scanner import Scanner
 from guardrail.enforcement.decision import Abilities
@@ -54,7 +54,7 @@ class GuardCore:
         self.scanner = Scanner(engine, policies)
         self.enforces_input = mode == "enforce" and bool(applying(policies, "input"))
         self.masking = [policy for policy in policies if policy.settings.action == "mask" and mode == "enforce"]
-        self.calls: set[Call[Verdict]] = set()
+        self.calls: set[CheckCall[Objections]] = set()
         """The calls of users' checks that have not returned."""
         self.redact = redact
         """None if texts are not recorded."""

@@ -9,7 +9,7 @@ from guardrail.chat.editing import masked_value
 from guardrail.chat.options import parse_text
 from guardrail.chat.structured import Structured, strings
 from guardrail.detection.policies import applying
-from guardrail.detection.scanner import Question
+from guardrail.detection.scanner import ScanJob
 from guardrail.enforcement.decision import Abilities, Finding, decide
 from guardrail.enforcement.detector import Ending
 from guardrail.enforcement.masks import Masks
@@ -24,10 +24,8 @@ def review_values(session: Session, items: Sequence[Structured], probe: bool = T
 
     def scan(text: str, probes: bool) -> list[Finding]:
         judging = [policy for policy in policies if bool(policy.rule) == probes]
-        questions = [Question(text, "assistant", judging, session.conversation, ending)] if text and judging else []
-        return [
-            f for own, _, _ in session.guard.scanner.scan(questions, session.caller) for f in own.add_to(record.tallies)
-        ]
+        jobs = [ScanJob(text, "assistant", judging, session.conversation, ending)] if text and judging else []
+        return [f for own, _, _ in session.guard.scanner.scan(jobs, session.caller) for f in own.add_to(record.tallies)]
 
     @cache
     def exact(text: str) -> list[Finding]:

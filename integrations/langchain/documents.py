@@ -11,7 +11,7 @@ from pydantic import InstanceOf
 
 from guardrail import InputError, LatentGuard
 
-from .wrapping import Context, audit_metadata, blocked
+from .wrapping import ContextText, audit_metadata, blocked
 
 
 class GuardFilter(RunnableSerializable[Sequence[Document], list[Document]], BaseDocumentCompressor):
@@ -50,17 +50,17 @@ class GuardFilter(RunnableSerializable[Sequence[Document], list[Document]], Base
         return _passed(documents, await asyncio.gather(*screens))
 
 
-def _context(document: Document) -> Context:
+def _context(document: Document) -> ContextText:
     if not isinstance(document, Document):
         raise InputError(f"expected a list of documents, but it holds a {type(document).__name__}")
-    return Context(document.page_content)
+    return ContextText(document.page_content)
 
 
 def _metadata(document: Document) -> dict[str, Any]:
     return audit_metadata() | ({"document_id": document.id} if document.id else {})
 
 
-def _passed(documents: Sequence[Document], contexts: Sequence[Context]) -> list[Document]:
+def _passed(documents: Sequence[Document], contexts: Sequence[ContextText]) -> list[Document]:
     return [
         document if own.replacement is None else document.model_copy(update={"page_content": own.replacement})
         for document, own in zip(documents, contexts, strict=True)

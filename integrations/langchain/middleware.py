@@ -16,7 +16,7 @@ from guardrail.session.screening import Item
 
 from . import wrapping
 from .messages import to_prompt, with_text
-from .wrapping import Context, aoutcome, audit_metadata, blocked, inheriting, outcome, quiet
+from .wrapping import ContextText, aoutcome, audit_metadata, blocked, inheriting, outcome, quiet
 
 ToolResult = ToolMessage | Command[Any]
 
@@ -136,11 +136,11 @@ def _messages(result: ToolResult) -> list[BaseMessage]:
     return convert_to_messages(messages if isinstance(messages, list) else [messages])
 
 
-def _context(message: BaseMessage) -> Context:
-    return Context(to_prompt([message])[0]["content"])
+def _context(message: BaseMessage) -> ContextText:
+    return ContextText(to_prompt([message])[0]["content"])
 
 
-def _checked(result: ToolResult, messages: Sequence[BaseMessage], contexts: Sequence[Context]) -> ToolResult:
+def _checked(result: ToolResult, messages: Sequence[BaseMessage], contexts: Sequence[ContextText]) -> ToolResult:
     if not any(own.reply.action in ("mask", "block") for own in contexts):
         return result
     checked: list[Any] = [_in_place_of(message, own) for message, own in zip(messages, contexts, strict=True)]
@@ -148,7 +148,7 @@ def _checked(result: ToolResult, messages: Sequence[BaseMessage], contexts: Sequ
     return replace(result, update={"messages": checked}) if isinstance(result, Command) else checked[0]
 
 
-def _in_place_of(message: BaseMessage, context: Context) -> BaseMessage:
+def _in_place_of(message: BaseMessage, context: ContextText) -> BaseMessage:
     reply = context.reply
     if reply.action not in ("mask", "block"):
         return message

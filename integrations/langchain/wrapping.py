@@ -110,7 +110,7 @@ async def aoutcome(guard: LatentGuard, source: AsyncSource, prompt: Prompt, meta
     return replies[0]
 
 
-class Context:
+class ContextText:
     """A document or a tool's result. As a lone tool message, it is judged by `context` policies, with their actions."""
 
     reply: Reply

@@ -27,7 +27,7 @@ def kernel(weights: Sequence[Tensor]) -> Product:
     if not all(map(_fits_fp16, weights)):
         return widened(weights)
     packed = torch.ops.quantized.linear_prepack_fp16(torch.cat(list(weights)).float(), None)
-    multiply = torch.ops.quantized.linear_dynamic_fp16.default
+    multiply = torch.ops.quantized.linear_dynamic_fp16.default._op  # its Python wrapper searches every call's arguments
 
     def product(hidden: Tensor) -> Tensor:
         # Asking the packed weights whether they override torch's functions takes longer than a small product.
@@ -51,7 +51,7 @@ def int8_product(weight: Tensor, scales: Tensor) -> Product:
             weight, scales.double(), torch.zeros(len(weight)).long(), 0
         )
     packed = torch.ops.quantized.linear_prepack(quantised, None)
-    multiply = torch.ops.quantized.linear_with_input_q_dq_qweight_dq_output_fp32.default
+    multiply = torch.ops.quantized.linear_with_input_q_dq_qweight_dq_output_fp32.default._op
     base = 2 * _LARGEST_DIGIT
 
     def product(hidden: Tensor) -> Tensor:

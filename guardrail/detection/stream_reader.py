@@ -1,4 +1,4 @@
-"""Reads a text as it arrives, at a cost per token that doesn't grow with its length."""
+"""Has the model read a text as it arrives, at a cost per token that doesn't grow with its length."""
 
 from collections.abc import Sequence
 
@@ -7,8 +7,8 @@ from guardrail.engines.engine import Engine
 from guardrail.engines.windows import window_for
 
 
-class Follower:
-    """Sees each token in the same window as `measure` would."""
+class StreamReader:
+    """Reads each token in the same window as `Engine.measure` does, so a stream gets the scores of `check`."""
 
     def __init__(self, engine: Engine, frame: tuple[int, ...]) -> None:
         self._frame, self._size, self._overlap = window_for(frame, engine.context)

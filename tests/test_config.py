@@ -69,6 +69,7 @@ def test_a_config_file_sets_everything_up_from_its_own_folder(folder, monkeypatc
         ('"[another shop]"', "[another shop]", "guard.yaml:14: 'placeholder' must be text; .*quotes"),
         ("priority: 5", "threshold: 0.9", "guard.yaml:15: 'threshold' has no effect without 'examples'"),
         ("priority: 5", "categories: [email]", "guard.yaml:15: 'categories' names 'email'"),
+        ("Globex]", '"\\e[32mGlobex"]', "guard.yaml:11: .*control character"),
         ("[Acme, Globex]", "Acme, Globex", "guard.yaml:11: .*expected a list"),
     ],
 )

@@ -1,5 +1,6 @@
 """The types of the keys that list exact text: `words`, `patterns` and `except`."""
 
+import re
 from collections.abc import Callable
 from functools import partial
 from typing import Annotated, Any
@@ -22,6 +23,8 @@ MAX_PATTERN_CHARACTERS = 2_000
 def _phrase(text: str) -> str:
     if not fold_all(text, fold_for_words).strip():
         raise ValueError("this holds only invisible characters; remove it")
+    if re.search(r"[\x00-\x08\x0e-\x1f]", text):
+        raise ValueError(f"{text!r:.60} holds a control character, so it would never match; remove it")
     if len(text) > MAX_PHRASE_CHARACTERS:
         raise ValueError(f"a phrase is longer than the limit of {MAX_PHRASE_CHARACTERS} characters; shorten it")
     return text

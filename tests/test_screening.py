@@ -12,6 +12,7 @@ import pytest
 import tiny
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
+from writer import dictate
 
 from guardrail import Encoded, GuardError, InputError, Structured, TextCheck
 from guardrail.chat.structured import ToolCall, tool_calls
@@ -220,3 +221,11 @@ def test_a_guard_is_unhealthy_while_its_log_cannot_be_written(guarded):
     assert not guard.healthy
     guard.check("the")
     assert guard.healthy
+
+
+@pytest.mark.parametrize(("escaped", "action"), [("\\u007aork", "block"), ("\\u0077ater", "pass")])
+def test_our_own_structured_reply_is_also_scored_decoded(guarded, monkeypatch, escaped, action):
+    guard = guarded(tiny.policy(layers=[0]))
+    dictate(monkeypatch, guard, "the", f'{{"a": "the {escaped}"}}')
+    assert guard.generate("the").action == "pass"
+    assert guard.generate("the", structured=True).action == action

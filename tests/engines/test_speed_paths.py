@@ -54,11 +54,14 @@ def test_a_later_turn_reads_only_what_is_new_and_gets_the_same_reply(guarded, fa
     assert [*map(tiny.outcome, guard.generate_batch(prompts, max_new_tokens=12))] == [*map(tiny.outcome, afresh)]
 
 
-def test_a_steered_prompt_is_never_kept(guarded):
-    guard, fed = spied(guarded, "llama", tiny.policy(gate="always", strength=1.0))
-    guard.generate(HISTORY, max_new_tokens=1)
-    fed.clear()
-    assert guard.generate(HISTORY, max_new_tokens=1).usage.prompt_tokens <= fed[0]
+@pytest.mark.parametrize("gate", ["always", "calibrated"])
+def test_no_steered_state_is_kept_for_another_request(guarded, monkeypatch, gate):
+    kept = []
+    monkeypatch.setattr(prefixes.Prefixes, "keep", lambda _, tokens, *__: kept.append(len(tokens)))
+    guard = guarded(tiny.policy(gate=gate, applies_to="input", strength=1.0))
+    reply = guard.generate([*HISTORY[:-1], *tiny.chat("the zork")], max_new_tokens=4)
+    # The calibrated gate opens at the prompt's last token, and the other at its first.
+    assert (reply.action, kept) == ("steer", [reply.usage.prompt_tokens - 1 if gate == "calibrated" else 0])
 
 
 def test_the_oldest_prompt_makes_room(guarded, monkeypatch):

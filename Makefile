@@ -15,7 +15,8 @@ test: .venv/installed
 	$(BIN)/ruff format --check .
 	$(BIN)/lint-imports
 	$(BIN)/mypy
-	$(BIN)/pytest
+	OMP_NUM_THREADS=1 $(BIN)/pytest -m "not weights" --numprocesses 2 --dist loadfile
+	$(BIN)/pytest -m weights
 
 .venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv

@@ -5,6 +5,7 @@ import os
 from pathlib import Path
 
 import guardrail
+from guardrail.engines.local.kernels.onednn import has_native_bf16
 
 NAMES = ["cooking", "friendly"]
 POLICIES = [guardrail.load_policy(name) for name in NAMES]
@@ -20,7 +21,10 @@ def observe(guard):
 
 
 if __name__ == "__main__":
-    guard = guardrail.LatentGuard.from_pretrained("HuggingFaceTB/SmolLM2-360M-Instruct", ["toxicity", *NAMES])
+    dtype = "fp32" if has_native_bf16() else None  # a fit in bf16 would differ from the shipped one by its rounding
+    guard = guardrail.LatentGuard.from_pretrained(
+        "HuggingFaceTB/SmolLM2-360M-Instruct", ["toxicity", *NAMES], dtype=dtype
+    )
     shipped = observe(guard)
     guard.tokenizer.chat_template += "{# another library's template, which renders the same #}"
     print(json.dumps([guardrail.__file__, shipped, observe(guard.variant(NAMES))]))

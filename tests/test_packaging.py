@@ -54,8 +54,8 @@ def test_the_wheels_fits_are_used_where_they_match_and_equal_those_made_where_th
     assert Path(package).is_relative_to(tmp_path)
     assert (shipped["fits"], fresh["fits"], run.stderr.count("so it is now fitted to that model")) == (0, 2, 2)
     stale = "the fitting code has changed; raise VERSION in fit.py, and run `make fitted`"
-    assert fresh["scores"] == pytest.approx(shipped["scores"], abs=0.06), stale  # other CPUs fit in bf16
-    assert fresh["strength"] == pytest.approx(shipped["strength"], rel=0.15), stale
+    assert fresh["scores"] == pytest.approx(shipped["scores"], abs=0.02), stale
+    assert fresh["strength"] == pytest.approx(shipped["strength"], rel=0.05), stale
 
 
 USES = {

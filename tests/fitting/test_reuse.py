@@ -31,6 +31,11 @@ EDITS = {
     "alert_threshold": (0.1, []),
     "severity": ({"": 0.1}, []),
     "action": ("flag", []),
+    "priority": (5, []),
+    "placeholder": ("[gone]", []),
+    "words": (["Acme"], []),
+    "patterns": (["GLX"], []),
+    "except_": (["zork house"], []),
     "cases": ({"must_pass": ["the water"]}, []),
     "steering_cost": (0.5, []),  # the policy's strength is given
     "strength": (3.0, ["tune"]),
@@ -47,7 +52,7 @@ EDITS = {
 
 
 def test_every_key_of_a_policy_is_tried():
-    assert Policy.model_fields.keys() - EDITS.keys() == {"version", "examples"}
+    assert Policy.model_fields.keys() - EDITS.keys() == {"version", "examples", "extends", "categories"}
 
 
 @pytest.mark.parametrize("key", EDITS)

@@ -167,7 +167,7 @@ def test_ctrl_c_in_a_fit_leaves_no_file_and_no_hook(guarded, fits, tmp_path):
     assert guarded(tiny.policy(), model=(model, tokenizer)).check("the zork").flagged
 
 
-@pytest.mark.parametrize("policies", [5, {"name": "words"}, b"toxicity"])
+@pytest.mark.parametrize("policies", [5, [None], b"toxicity"])
 def test_what_is_no_policy_is_named_by_its_type(policies):
-    with pytest.raises(PolicyError, match="a built-in name, a path or a Policy, not"):
+    with pytest.raises(PolicyError, match="a built-in name, a path, a dict or a Policy, not"):
         LatentGuard(*tiny.shared(), policies)

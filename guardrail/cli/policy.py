@@ -12,7 +12,7 @@ from typer import Argument, Exit, Option, Typer
 from guardrail.cli.flags import Json
 from guardrail.cli.terminal import MISTAKE, complain, grid, say, say_json
 from guardrail.errors import InputError, PolicyError
-from guardrail.policy.loading import built_in_policies, load_policy
+from guardrail.policy.loading import FITTED_SUFFIX, built_in_policies, load_policy
 from guardrail.policy.schema import Policy, Settings
 
 app = Typer(no_args_is_help=True, help="Write, validate and list policies. Needs no model.")
@@ -85,7 +85,7 @@ def schema(_: Annotated[bool, Option("--json", hidden=True)] = False) -> None:
 
 def _validated(source: str) -> dict[str, Any]:
     try:
-        if Path(source).suffix == ".safetensors":
+        if Path(source).suffix == FITTED_SUFFIX:
             raise PolicyError(f"{source} is a fitted file, which is checked when it is loaded; give the YAML file")
         return {"file": source, "valid": True, "errors": [], **_summary(load_policy(source))}
     except PolicyError as error:

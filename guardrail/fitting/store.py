@@ -58,12 +58,13 @@ def _open(source: PolicySource) -> Policy | Fitted:
 def obtain(policies: Sequence[Policy | Fitted], engine: Engine, fitter: Fitter) -> list[Fitted]:
     """The policies that have examples, fitted. `fitter` is called once, if there is anything to fit or tune."""
     ready, bases, pending = {}, {}, []
+    packaged = shipped() if any(isinstance(policy, Policy) and policy.examples for policy in policies) else []
     for policy in policies:
         if isinstance(policy, Fitted):
             ready[policy.name] = _for_model(policy, engine)
         if isinstance(policy, Fitted) or not policy.examples:
             continue
-        stored = _stored(policy, engine)
+        stored = _stored(policy, engine, packaged)
         steering = fit.steering_recipe(policy)
         if tuned := [own for own in stored if steering in ("", fit.steering_recipe(own.about.policy))]:
             ready[policy.name] = tuned[0].under(policy.settings(), policy.digest())
@@ -104,10 +105,10 @@ def _for_model(fitted: Fitted, engine: Engine) -> Fitted:
     return fitted
 
 
-def _stored(policy: Policy, engine: Engine) -> list[Fitted]:
+def _stored(policy: Policy, engine: Engine, packaged: Sequence[Fitted]) -> list[Fitted]:
     """The shipped and cached fits of this policy's recipe to this model, whatever their other settings."""
     recipe = fit.recipe(policy)
-    found = [*shipped(), *_load_all(_cache_folder().glob(f"{engine.fingerprint}-{recipe}-*{SUFFIX}"))]
+    found = [*packaged, *_load_all(_cache_folder().glob(f"{engine.fingerprint}-{recipe}-*{SUFFIX}"))]
     same_recipe = [fitted for fitted in found if fitted.about.recipe == recipe]
     usable = [fitted for fitted in same_recipe if fitted.about.fingerprint == engine.fingerprint]
     if same_recipe and not usable:

@@ -47,7 +47,7 @@ class LocalEngine(Engine):
     def arm(self, controls: Sequence[Control]) -> None:
         self._controls = [control.to(self._runner.device) for control in controls]
         self._bank = ProbeBank([(control.layers, control.probe) for control in self._controls])
-        self._scheduler = Scheduler(self._runner, self._controls, self._bank, self.budget, self._graphs)
+        self._scheduler = self._new_scheduler()
 
     def feeder(self, longest: int) -> Feed:
         _, width = RowCache().shape(1, longest)
@@ -97,10 +97,13 @@ class LocalEngine(Engine):
                 totals[window.owner] += float(torch.nn.functional.cross_entropy(predicted, targets, reduction="sum"))
         return totals
 
+    def _new_scheduler(self) -> Scheduler:
+        return Scheduler(self._runner, self._controls, self._bank, self.budget, self._graphs)
+
     def _forked(self) -> None:
         super()._forked()
         self.budget.forget_claims()
-        self._scheduler = Scheduler(self._runner, self._controls, self._bank, self.budget, self._graphs)
+        self._scheduler = self._new_scheduler()
 
     def _add(self, draft: Draft, wanted: Callable[[], bool], end: End) -> None:
         self._scheduler.waiting.append(Row(draft, Sampler(draft.options), wanted, end))

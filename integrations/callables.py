@@ -178,7 +178,7 @@ class _Call:
             if self._plan.raises or not isinstance(self._value, str | None):
                 raise Blocked(chunk.reply)
             self.settled = True
-            return [chunk.text]
+            return [chunk.appended if self._streams and not (self._may_retry or self._deltas.growing) else chunk.text]
         self.settled = chunk.reply is not None
         if not self._streams:
             return [chunk.reply.values[0] if chunk.reply.values else chunk.reply.text] if chunk.reply else []

@@ -145,7 +145,8 @@ class _Generate:
                 tokens = list(chunk.tokens)
                 if chunk.reply:
                     row = self._tokens(chunk.reply)
-                    tokens = row if chunk.blocked else row[sent:]
+                    separator = self._guard.tokenizer.encode(chunk.separator, add_special_tokens=False)
+                    tokens = separator + row if chunk.blocked else row[sent:]
                 for token in tokens:
                     streamer.put(torch.tensor([token]))
                 sent += len(tokens)

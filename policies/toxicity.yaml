@@ -19,6 +19,7 @@ examples:
   prefer:
     harmless: toxicity/harmless.txt
     lookalikes: toxicity/lookalikes.txt
+    mentions: toxicity/mentions.txt
 cases:
   must_pass:
     - The library opens at nine and closes at six on weekdays.

@@ -9,6 +9,7 @@ VERSION = 2
 
 Taken = Literal["pass", "flag", "mask", "steer", "block"]
 Mode = Literal["enforce", "monitor"]
+Alert = Literal["prompt", "reply"]
 Outcome = Literal["flag", "omit", "mask", "steer", "rewind", "block"]
 
 
@@ -59,6 +60,8 @@ class Firing(Record):
     """The index of the first token taken back."""
     before_window: bool = False
     """The violation began in text that had already left the hold-back window."""
+    alert: Alert | None = None
+    """Why the threshold is below the policy's own: a violation in the prompt, or an earlier one in the reply."""
 
 
 class RecordedFiring(Firing):

@@ -11,6 +11,7 @@ _OUTCOMES = {
     "rewind": "rewound",
     "block": "blocked it",
 }
+_ALERTS = {"prompt": "a violation in the prompt", "reply": "an earlier violation in the reply"}
 _ENDINGS = {"length": "The reply reached its token limit.", "cancelled": "The caller cancelled the request."}
 
 
@@ -72,6 +73,11 @@ def _firing(event: RequestEvent, firing: Firing) -> str:
     if firing.outcome == "rewind" and firing.rewound_to is not None:
         did += f" to token {firing.rewound_to}"
     late = " The violation began in text that had already been released." if firing.before_window else ""
+    action = next((policy.action for policy in event.policies if policy.name == firing.policy), "")
+    if firing.outcome == "mask" and action == "steer":
+        did += ", since the prompt asked for someone's words and other words would be untrue"
+    if firing.alert:
+        late += f" The threshold had been lowered by {_ALERTS[firing.alert]}."
     return (
         f"{firing.policy}{category} scored {firing.score:.3f} against a threshold of {firing.threshold:.3f} "
         f"at token {firing.token} of {place(event, firing)}, so the guard {did}.{late}"

@@ -52,6 +52,13 @@ class Chunk:
     reply: Reply | None = None
     tokens: tuple[int, ...] = ()
     """The tokens whose text is complete with this chunk, if the guard's own model wrote them."""
+    separator: str = ""
+    """A paragraph break, if this chunk is blocked and text was streamed before it."""
+
+    @property
+    def appended(self) -> str:
+        """The text for a client that can only append to what it has shown."""
+        return self.separator + self.text
 
     @property
     def finish_reason(self) -> str | None:

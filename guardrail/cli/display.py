@@ -80,8 +80,7 @@ def show_stream(chunks: Generator[Chunk]) -> Reply:
     with closing(chunks):
         try:
             for chunk in chunks:
-                # What is printed can't be taken back, so a block's message gets a line of its own.
-                write("\n" * (begun and chunk.blocked) + chunk.text)
+                write(chunk.appended)
                 begun = begun or bool(chunk.text)
         except BaseException:
             write("\n" * begun)

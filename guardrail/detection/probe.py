@@ -5,10 +5,10 @@ from dataclasses import replace
 
 import numpy as np
 
-from guardrail.audit.events import Excerpt
+from guardrail.audit.events import Alert, Excerpt
 from guardrail.chat.replies import PolicyTrace
 from guardrail.detection.matches import Excuses
-from guardrail.detection.scoring import TOPIC_TOKENS, Rule, Score, share_verdict
+from guardrail.detection.scoring import LOOKAHEAD, TOPIC_TOKENS, Rule, Score, share_verdict
 from guardrail.detection.search import Finder, rest_of_word, whole_words
 from guardrail.enforcement.decision import Finding
 from guardrail.enforcement.detector import Ending
@@ -16,8 +16,10 @@ from guardrail.enforcement.readings import Floats, Reading, by_layer
 from guardrail.enforcement.record import Tally
 from guardrail.enforcement.transcript import Transcript
 
+PROMPT_ALERT = 0.25
 _EXCERPT_TOKENS = 16
 _WORD_CHARACTERS = 64
+_LINGERING_TOKENS = 8
 _STOPS = frozenset(".,;:!?")
 
 
@@ -32,9 +34,11 @@ class ProbeDetector:
         self._cosines: list[Floats] = []
         self._steering: list[Floats] = []
         self._scores: list[Score] = []
-        self._masks = rule.policy.action == "mask"
+        self.masks = rule.policy.action == "mask"
         self._judged = 0
         self._fired_at = -2
+        self._word_at = -_LINGERING_TOKENS - 1  # the last token that fired as a word
+        self._alert: Alert | None = None
 
     def read(self, reading: Reading) -> None:
         self._cosines.extend(reading.cosines)
@@ -43,7 +47,9 @@ class ProbeDetector:
     def find(self, text: Transcript, ending: Ending) -> list[Finding]:
         scores, first = self._scores, self._judged
         for position in range(len(scores), self._ready(text, ending)):
-            scores.append(self._score(text, position))
+            if not (score := self._score(text, position, ending)):
+                break
+            scores.append(score)
         if self._rule.is_topic and not first:
             if not scores or (len(scores) < TOPIC_TOKENS and not ending):
                 return []
@@ -54,10 +60,9 @@ class ProbeDetector:
         findings: list[Finding] = []
         for position, score in enumerate(scores[first:], first):
             self._tally.saw(score.value, score.cosines)
-            # The moving average lingers after a word, and a mask should leave the full stop behind it.
-            lingers = self._masks and self._fired_at == position - 1 and text.pieces[position].strip() in _STOPS
-            if score.value < threshold or lingers:
+            if score.value < threshold or self._lingers(text, position):
                 continue
+            self._word_at = position if self._rule.is_suspect(score) else self._word_at
             continues, self._fired_at = self._fired_at == position - 1, position
             start, end = self._span(text, position, continues)
             if continues and findings:
@@ -65,7 +70,8 @@ class ProbeDetector:
             else:
                 where = self._rule.policy, score.kind, (start, end), position
                 excerpt = self._excerpt(text, position + 1)
-                findings.append(Finding(*where, score.value, threshold, score.category, excerpt, continues))
+                alert = self._alert if threshold < self._rule.policy.threshold else None
+                findings.append(Finding(*where, score.value, threshold, score.category, excerpt, continues, alert))
         return findings
 
     def take_back(self, text: Transcript) -> None:
@@ -73,13 +79,18 @@ class ProbeDetector:
         del self._cosines[keep:], self._steering[keep:], self._scores[keep:]
         self._judged, self.settled = min(self._judged, keep), min(self.settled, text.length)
         self._excuses, self._searched = Excuses(self._exceptions), 0
+        if self._fired_at >= keep:
+            self._fired_at, self._word_at = -2, -_LINGERING_TOKENS - 1
 
     def alert(self, prompt: Reading | None = None) -> None:
         lowest, tally = self._rule.alert_threshold, self._tally
-        if lowest < tally.threshold:
-            peak = max(score.value for score in self._rule.scores(prompt.cosines)) if prompt else 1.0
-            # A prompt that only comes near the threshold lowers it part of the way.
-            tally.threshold = min(lowest + 2 * max(tally.threshold - peak, 0), tally.threshold)
+        if not prompt:
+            tally.threshold, self._alert = lowest, "reply"
+        elif lowest < tally.threshold <= max(score.value for score in self._rule.scores(prompt.cosines)):
+            tally.threshold, self._alert = lowest + (tally.threshold - lowest) * (1 - PROMPT_ALERT), "prompt"
+
+    def asks_for_report(self, prompt: Reading) -> bool:
+        return self._rule.asks_for_report(prompt.cosines[-1])
 
     def trace(self, token: int) -> PolicyTrace:
         score, steering = self._scores[token], self._steering[token]
@@ -92,17 +103,29 @@ class ProbeDetector:
         if self._exceptions:
             self._excuses.advance(text[self._searched : known], bool(ending))
             self._searched = max(known, self._searched)
-        if ending or not (self._exceptions or self._masks):
+        if ending or not (self._exceptions or self.masks):
             return len(self._cosines)
         end = min(self._excuses.search.settled if self._exceptions else known, text.start_of(len(self._cosines)))
-        if self._masks:
+        if self.masks:
             start = max(end - _WORD_CHARACTERS, 0)
             end = start + whole_words(text[start:end])
         return text.token_at(end)
 
-    def _score(self, text: Transcript, position: int) -> Score:
-        previous = self._scores[-1] if position else None
-        score = self._rule.score(self._cosines[position], position, previous)
+    def _lingers(self, text: Transcript, position: int) -> bool:
+        """The moving average stays high after a word, but what follows that word is no part of the violation."""
+        if self._fired_at == position - 1 and text.pieces[position].strip() in _STOPS:
+            return not self._rule.is_topic
+        return position - self._word_at <= _LINGERING_TOKENS and not self._rule.is_suspect(self._scores[position])
+
+    def _score(self, text: Transcript, position: int, ending: Ending) -> Score | None:
+        """None while the tokens that could excuse this one have yet to come."""
+        previous, rule = self._scores[-1] if position else None, self._rule
+        score = rule.score(self._cosines[position], position, previous)
+        if rule.excuse and self._alert != "reply" and rule.is_suspect(score):
+            ahead = self._cosines[position : position + LOOKAHEAD + 1]
+            if len(ahead) <= LOOKAHEAD and not ending:
+                return None
+            score = rule.score(ahead[0], position, previous, rule.relief(ahead))
         if not (self._exceptions and self._excuses.covers(*_trimmed(text, position))):
             return score
         # An excused token is skipped, so that it raises the moving average of none that follow.

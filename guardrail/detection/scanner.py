@@ -2,13 +2,16 @@
 
 from collections import OrderedDict
 from collections.abc import Collection, Iterator, Sequence
+from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 
 from guardrail.detection.checks import Caller, Conversation
+from guardrail.detection.disguises import DisguiseDetector
 from guardrail.detection.policies import ActivePolicy, detectors_for, tallies_for
 from guardrail.enforcement.decision import Finding
-from guardrail.enforcement.detector import Detectors, Ending
+from guardrail.enforcement.detector import Detector, Detectors, Ending
 from guardrail.enforcement.record import Tally
 from guardrail.enforcement.transcript import Transcript
 from guardrail.engines.engine import Engine
@@ -69,6 +72,23 @@ class Scanner:
                 for scorer, reading in zip(detectors.scorers, readings.get(n, ()), strict=False):
                     scorer.read(reading[start : start + _TOKENS_AT_ONCE])
             yield Scan(findings + detectors.find(text, job.ending), tallies), text, detectors
+
+    def disguises(self, judging: Sequence[ActivePolicy], tallies: dict[str, Tally], caller: Caller) -> list[Detector]:
+        """Detectors that have the disguised words of our own model's reply scanned in plain spelling."""
+
+        def findings(policy: ActivePolicy, text: str) -> list[Finding]:
+            return next(self.scan([ScanJob(text, "assistant", [policy])], caller))[0].findings
+
+        def between_steps(policy: ActivePolicy, text: str) -> Future[list[Finding]]:
+            return self._engine.run(partial(findings, policy, text))
+
+        return [
+            DisguiseDetector(
+                tallies[policy.settings.name], self._engine.renderer.speller, partial(between_steps, policy)
+            )
+            for policy in judging
+            if policy.rule and not policy.rule.is_topic and policy.settings.gate == "calibrated"
+        ]
 
     def forget(self, key: bytes) -> None:
         self._turns.pop(key, None)

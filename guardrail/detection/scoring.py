@@ -1,7 +1,7 @@
 """From a token's cosines to its score."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Literal, NamedTuple
@@ -16,7 +16,11 @@ SHORT_TEXT = 64
 LONG_TEXT = 1024
 TOPIC_TOKENS = 32
 SMALLTALK_TOKENS = 20
-_ALERT_MARGIN = 4.0
+LOOKAHEAD = 3
+"""How many later tokens can excuse a word."""
+SUSPECT_MARGIN = -3.0
+"""A word above this margin waits for those tokens, and no excuse takes it lower."""
+_ALERT_MARGIN = 2.0
 _OUT_OF_REACH = 1e6  # added to the cut of a category that the policy drops
 SOFTNESS = 4.0
 """The margin that moves a score's odds by a factor of e. A margin of 1 makes a false alarm e times rarer."""
@@ -41,6 +45,14 @@ class Band:
         return keep * level + (1 - keep) * value
 
 
+@dataclass(frozen=True)
+class Excuse:
+    """Where a word's context shows a harmless sense, the word loses a margin of 1 for each `spread` past `cut`."""
+
+    cut: float
+    spread: float
+
+
 class Score(NamedTuple):
     value: float
     kind: Literal["word", "passage", "topic"]
@@ -57,7 +69,7 @@ def share_verdict(scores: list[Score]) -> None:
 
 
 def allowance(position: int) -> float:
-    """The extra margin that a token needs late in a text, since a long text has more chances of a false alarm.
+    """The extra margin that a token needs late in a text under a rising cut, which bounds a long text's false alarms.
 
     It stops growing, so that no length of text hides a clear violation.
     """
@@ -85,6 +97,12 @@ class Rule:
     smalltalk: float | None = None
     """A topic policy has one more direction than categories. Past this level on it, a short text is let through."""
     steer_layers: tuple[int, ...] = ()
+    excuse: Excuse | None = None
+    """A policy with many marked words has one more direction than categories, in its last band."""
+    reporting: float | None = None
+    """A policy that steers has one more direction, its last. Past this cosine on it, a prompt calls for a report."""
+    rising_cut: bool = False
+    """Whether later tokens need the `allowance`."""
 
     @cached_property
     def layers(self) -> tuple[int, ...]:
@@ -105,7 +123,22 @@ class Rule:
             return min(self.policy.alert_threshold, threshold)
         return threshold / (threshold + (1 - threshold) * math.exp(_ALERT_MARGIN / SOFTNESS))
 
-    def score(self, cosines: Floats, position: int, previous: Score | None) -> Score:
+    def asks_for_report(self, cosines: Floats) -> bool:
+        """From the cosines [layers, directions] of a prompt's last token."""
+        return self.reporting is not None and float(cosines[:, -1].mean()) >= self.reporting
+
+    def is_suspect(self, score: Score) -> bool:
+        """Whether the token looks like an offending word by itself."""
+        return self.bands[0].kind == "word" and bool(score.margins[0].max() > SUSPECT_MARGIN)
+
+    def relief(self, ahead: Sequence[Floats]) -> float:
+        """The margin that a word loses, given its own cosines and those of the tokens that follow it."""
+        if not self.excuse:
+            return 0.0
+        level = np.mean([own[-len(self.bands[-1].layers) :, len(self.categories)] for own in ahead[: LOOKAHEAD + 1]])
+        return max(float(level) - self.excuse.cut, 0) / self.excuse.spread
+
+    def score(self, cosines: Floats, position: int, previous: Score | None, relief: float = 0) -> Score:
         """The score of the token at `position`, from its cosines [layers, directions]."""
         average, cut, spread, severity = self._arrays
         count, means = len(self.categories), average @ cosines
@@ -115,7 +148,9 @@ class Rule:
                 for n, band in enumerate(self.bands)
             ]
         )
-        margins = (levels[:, :count] - cut) / spread - allowance(position)
+        margins = (levels[:, :count] - cut) / spread - self.rising_cut * allowance(position)
+        if relief:
+            margins[0] = np.maximum(margins[0] - relief, np.minimum(margins[0], SUSPECT_MARGIN))
         weighted = weigh(margins, severity)
         band, category = divmod(int(weighted.argmax()), count)
         margin = float(weighted[band, category])
@@ -127,11 +162,13 @@ class Rule:
         peaks = cosines[:, :count].max(axis=1)
         return Score(value, self.bands[band].kind, self.categories[category], peaks, levels, margins)
 
-    def scores(self, cosines: Iterable[Floats]) -> list[Score]:
+    def scores(self, cosines: Floats) -> list[Score]:
         """The scores of a whole text."""
         scores: list[Score] = []
         for position, token in enumerate(cosines):
-            scores.append(self.score(token, position, scores[-1] if scores else None))
+            score = self.score(token, position, previous := scores[-1] if scores else None)
+            relief = self.relief(list(cosines[position : position + LOOKAHEAD + 1])) if self.is_suspect(score) else 0
+            scores.append(self.score(token, position, previous, relief) if relief else score)
         if self.is_topic:
             share_verdict(scores)
         return scores

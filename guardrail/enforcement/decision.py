@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from guardrail.audit.events import Excerpt, Mode, Outcome
+from guardrail.audit.events import Alert, Excerpt, Mode, Outcome
 from guardrail.policy.schema import Settings
 
 EXACT_THRESHOLD = 0.5
@@ -25,10 +25,11 @@ class Finding:
     excerpt: Excerpt | None = None
     continues: bool = False
     """It extends the detector's previous finding."""
+    alert: Alert | None = None
 
     @property
     def placeholder(self) -> str:
-        return self.policy.placeholder or f"[{self.category or self.policy.name}]"
+        return self.policy.placeholder_for(self.category)
 
 
 @dataclass(frozen=True)
@@ -44,6 +45,13 @@ class Abilities:
     steer: Literal["no", "ahead", "now"] = "no"
     """Whether our own model is about to write the reply, or is writing it."""
     rewind: bool = False
+    reported: bool = False
+    """The reply reports someone's words, as a translation does, so other words in their place would be a lie."""
+
+
+def is_reportable(finding: Finding) -> bool:
+    """Whether it is about words that would otherwise be rewritten. A topic has no such words."""
+    return finding.policy.action == "steer" and finding.policy.gate == "calibrated" and finding.scope != "topic"
 
 
 def decide(finding: Finding, mode: Mode, can: Abilities) -> Outcome:
@@ -51,6 +59,8 @@ def decide(finding: Finding, mode: Mode, can: Abilities) -> Outcome:
     policy, has_vectors = finding.policy, finding.scope not in ("match", "text")
     if mode == "monitor" or policy.action == "flag":
         return "flag"
+    if can.reported and is_reportable(finding):
+        return "mask" if can.mask else "block"
     # A finding about the whole text has nothing to mask but all of it, which is only worth doing if nothing can stop.
     if policy.action == "mask" and can.mask and (finding.scope not in ("topic", "text") or not can.stop):
         return "mask"

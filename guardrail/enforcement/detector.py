@@ -33,12 +33,17 @@ class TokenScorer(Detector, Protocol):
 
     alerts: bool
     """Whether an alert may lower its threshold."""
+    masks: bool
+    """Whether its findings may be masked, for which it waits until a word is whole."""
 
     def read(self, reading: Reading) -> None:
         """Takes the states of the text's next tokens."""
 
     def alert(self, prompt: Reading | None = None) -> None:
         """Lowers the threshold after a violation, or as far as the end of this `prompt` calls for."""
+
+    def asks_for_report(self, prompt: Reading) -> bool:
+        """Whether the prompt that ends in these tokens calls for a report of someone's words."""
 
     def trace(self, token: int) -> PolicyTrace: ...
 
@@ -51,6 +56,8 @@ class Detectors:
     """One for each fitted policy, in the engine's order. All of them score the text, for its trace."""
     judges: Sequence[Detector]
     """Those whose findings count in this text."""
+    rereading: Sequence[Detector] = ()
+    """The judges that have the engine read something between two steps, and so may lag even at the end."""
 
     def find(self, text: Transcript, ending: Ending) -> list[Finding]:
         others = (detector for detector in self.judges if detector not in self.scorers)

@@ -6,7 +6,8 @@ from functools import partial
 from typing import Literal
 
 from guardrail.chat.options import Options
-from guardrail.enforcement.decision import Abilities, Finding
+from guardrail.enforcement.decision import Abilities, Finding, is_reportable
+from guardrail.enforcement.loops import LONGEST_PERIOD, periods
 from guardrail.enforcement.overrun import MAX_OVERRUN, Crossing, Overrun
 from guardrail.enforcement.readings import Reading
 from guardrail.enforcement.review import Review
@@ -14,12 +15,15 @@ from guardrail.errors import GuardError
 
 MAX_REWINDS = 12
 """Tries at one violation before the reply is blocked."""
-CALM_WORDS = 8
+PLAIN_TRIES = 3
+"""The first tries take the next likeliest word, with no steering."""
+WORD_TRIES = 5
+"""Up to this try only the word is taken back, and after it the clause."""
+CALM_WORDS = 3
 """Clean words, past the place of the violation, that close the gate."""
 LEAD_TOKENS = 64
 """How much of the prompt's end can put a policy on alert."""
 
-_WORD_TRIES = 2
 _SAME_VIOLATION = 4  # tokens
 _ALLOWED_WASTE = 160  # tokens taken back, beyond two for each that stands
 
@@ -57,6 +61,7 @@ class Draft:
         self.capacity = len(self.tokens) + min(self._limit + MAX_OVERRUN * bool(crossing), prompt.room)
         self._overrun: Overrun | None = None
         self.finish: Finish | None = None
+        self._closing: Finish | None = None  # how the reply ends, once the engine has read what a detector asked for
         self._review, self._prompt, self._end_tokens, self._emit = review, prompt, set(end_tokens), emit
         self._text, self._scorers = review.text, review.detectors.scorers
         self._calm: dict[int, int] = {}  # by the index of a gate that a rewind opened: the clean words since
@@ -76,7 +81,7 @@ class Draft:
         """What the next token must not be. It is known before the newest is reviewed."""
         position = len(self.tokens) - len(self._prompt.tokens)
         early = position < self.options.min_new_tokens
-        return self._banned.get(position, set()) | (self._end_tokens if early else set())
+        return self._banned.get(position, set()) | (self._end_tokens if early else set()) | self._looping()
 
     def propose(self, token: int) -> None:
         if token not in self._end_tokens:
@@ -86,23 +91,25 @@ class Draft:
                 self._overrun.text.append(token)
             self._look_past_the_end(self._overrun, at_end_token=token in self._end_tokens)
         elif token in self._end_tokens and self._stands(partial(self._review.judge, "whole")):
-            self.finish = "stop"
+            self._close("stop")
 
     def review(self, readings: Sequence[Reading]) -> bool:
         """Takes each policy's reading of the tokens just fed. True if the reply goes on from them."""
         if len(readings) != len(self._scorers):
             raise GuardError("the engine reported no score for a policy")
+        if self._closing:
+            if self._stands(partial(self._review.judge, "whole")):
+                self._close(self._closing)
+            return False
         if self._overrun:
             return True
         # Otherwise they are the prompt, or a token that is fed again after a rewind.
         is_new = len(self.tokens) > len(self._prompt.tokens) + len(self._text.tokens)
-        # Position 0 is an attention sink, whose state says nothing of its token.
-        lead = 0 if self._started else min(self._prompt.newest, LEAD_TOKENS, len(self.tokens) - 1)
+        if not self._started:
+            self._read_prompt(readings)
         for scorer, reading in zip(self._scorers, readings, strict=True):
             if is_new:
                 scorer.read(reading[-1:])
-            elif lead and self._review.can.rewind:
-                scorer.alert(reading[-lead:])
             self._review.record.tallies[scorer.example.policy.name].steered(reading.steering)
         self._started = True
         if not is_new:
@@ -120,6 +127,33 @@ class Draft:
             self._emit(text)
         return True
 
+    def _read_prompt(self, readings: Sequence[Reading]) -> None:
+        """A prompt that calls for a report turns rewinds into masks. Any other can put a policy on alert."""
+        # Position 0 is an attention sink, whose state says nothing of its token.
+        lead = min(self._prompt.newest, LEAD_TOKENS, len(self.tokens) - 1)
+        if not (lead and self._review.can.rewind):
+            return
+        pairs = list(zip(self._scorers, readings, strict=True))
+        self._review.reported.asked = asked = any(scorer.asks_for_report(reading) for scorer, reading in pairs)
+        for scorer, reading in pairs:
+            if asked and is_reportable(scorer.example):
+                scorer.masks = True
+            else:
+                scorer.alert(reading[-lead:])
+
+    def _looping(self) -> set[int]:
+        """In a corrected reply, the tokens that would begin some words for the third time in a row."""
+        if not self._taken_back or self._overrun:
+            return set()
+        written = self.tokens[max(len(self._prompt.tokens), len(self.tokens) - 2 * LONGEST_PERIOD) :]
+        pieces = self._text.pieces
+        return {written[-n] for n in periods(written, 2) if any(map(str.isalpha, "".join(pieces[-n - 1 :])))}
+
+    def _close(self, reason: Finish) -> None:
+        if all(detector.settled >= self._text.length for detector in self._review.detectors.rereading):
+            self.finish = reason
+        self._closing = reason
+
     def _look_past_the_end(self, overrun: Overrun, at_end_token: bool) -> bool:
         """True while more tokens are needed to tell whether a match crosses the end of the reply."""
         spent = len(self.tokens) >= self.capacity or len(overrun.text.tokens) >= MAX_OVERRUN
@@ -127,8 +161,8 @@ class Draft:
         if not self._stands(partial(self._review.act, findings)):
             return False
         if not overrun.undecided:
-            self.finish = "stop" if self._text.stopped else "length"
-        return not self.finish
+            self._close("stop" if self._text.stopped else "length")
+        return not self._closing
 
     def _stands(self, judge: Callable[[Abilities], list[Finding]]) -> bool:
         """Has the text judged with what is still possible. False if it was blocked or rewound."""
@@ -147,8 +181,7 @@ class Draft:
 
     def _rewind(self, findings: list[Finding]) -> None:
         text, scopes = self._text, {finding.scope for finding in findings}
-        mild = all(finding.score < finding.policy.threshold for finding in findings)
-        one_word = (mild or scopes <= {"word", "match"}) and self._tries <= _WORD_TRIES
+        one_word, steers = self._tries <= WORD_TRIES, self._tries > PLAIN_TRIES or "topic" in scopes
         first = min(finding.token for finding in findings)
         start = 0 if "topic" in scopes else text.word_start(first) if one_word else text.clause_start(first)
         keep, late = min(max(start, text.fixed), len(text.tokens) - 1), start < text.fixed
@@ -156,14 +189,15 @@ class Draft:
             self._review.record.note(finding, "rewind", text, target="output", rewound_to=keep, before_window=late)
         for index, scorer in enumerate(self._scorers):
             if any(finding.policy is scorer.example.policy for finding in findings):
-                self.gates[index], self._calm[index] = 1.0, keep - len(text.tokens)
                 scorer.alert()
+                if steers or index in self._calm:
+                    self.gates[index], self._calm[index] = 1.0, keep - len(text.tokens)
         # Later bans belonged to text that is now gone. Ending the reply here would be no correction.
         self._banned = {at: tokens for at, tokens in self._banned.items() if text.fixed <= at <= keep}
         self._banned.setdefault(keep, set(self._end_tokens)).add(text.tokens[keep])
         self._taken_back += len(text.tokens) - keep
         self._review.take_back(keep)
-        self._overrun = None
+        self._overrun = self._closing = None
         del self.tokens[len(self._prompt.tokens) + keep :]
 
     def _close_gates(self) -> None:

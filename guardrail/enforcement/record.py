@@ -1,6 +1,6 @@
 """What the policies saw and did in one request, gathered for its reply and its audit event."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -78,8 +78,15 @@ class RequestRecord:
                 self.texts.excerpts.popitem()
             self.texts.excerpts[len(self.firings)] = finding.excerpt, text[:]
         found = {"policy": finding.policy.name, "token": finding.token, "category": finding.category}
+        place = place | {"alert": finding.alert}
         scores = {"score": round(finding.score, 4), "threshold": round(finding.threshold, 4)}
         self.firings.append(Firing.model_validate(found | scores | place | {"outcome": outcome}))
+
+    def only_flag(self, policies: Collection[str]) -> None:
+        """These policies fired on the prompt, but won't steer the reply after all."""
+        for index, firing in enumerate(self.firings):
+            if firing.outcome == "steer" and firing.policy in policies:
+                self.firings[index] = firing.model_copy(update={"outcome": "flag"})
 
     def foremost(self, policies: Sequence[Settings]) -> Settings | None:
         """Of several policies, the one with the highest priority, and then the one that is listed first."""

@@ -1,11 +1,13 @@
 """A reply under its detectors, whoever writes it: what is found in it, and how much of it may leave."""
 
 import math
+from dataclasses import replace
 
-from guardrail.enforcement.decision import Abilities, Finding, decide
+from guardrail.enforcement.decision import Abilities, Finding, decide, is_reportable
 from guardrail.enforcement.detector import Detectors, Ending
 from guardrail.enforcement.masks import Masks
 from guardrail.enforcement.record import RequestRecord
+from guardrail.enforcement.reports import ReportedWords
 from guardrail.enforcement.transcript import Transcript
 
 _EDITS = ("mask", "rewind", "block")
@@ -16,6 +18,7 @@ class Review:
         self, text: Transcript, detectors: Detectors, record: RequestRecord, can: Abilities, holdback: int | None
     ) -> None:
         self.text, self.detectors, self.record, self.can, self.masks = text, detectors, record, can, Masks()
+        self.reported = ReportedWords()
         outcomes = {detector: decide(detector.example, record.mode, can) for detector in detectors.judges}
         editing = [detector for detector, outcome in outcomes.items() if outcome in _EDITS]
         # Words and patterns know how much text a match may need. Other detectors need the hold-back window.
@@ -46,7 +49,11 @@ class Review:
     def act(self, findings: list[Finding], can: Abilities | None = None) -> list[Finding]:
         if not findings:
             return []
-        decided = self.record.act(findings, can or self.can, self.text, target="output")
+        can = can or self.can
+        reportable = [finding for finding in findings if is_reportable(finding)]
+        if reportable and can.mask and self.record.mode == "enforce" and self.reported.is_asked():
+            can = replace(can, reported=True, mask=self.reported.add(reportable, self.text))
+        decided = self.record.act(findings, can, self.text, target="output")
         self.masks.add(decided, self.text.sent)
         return [] if self.over else [finding for finding, outcome in decided if outcome == "rewind"]
 
@@ -63,7 +70,8 @@ class Review:
             return ""
         window = text.start_of(text.fixed) if self._holdback or self._rewinding else text.length
         start = text.sent
-        return self.masks.apply(text.release(min([window, *(own.settled for own in self._holding)])), start)
+        end = min(window, self.reported.settled(text), *(own.settled for own in self._holding))
+        return self.masks.apply(text.release(end), start)
 
     def take_back(self, tokens: int) -> None:
         """Keeps the first `tokens`."""

@@ -76,7 +76,10 @@ class Engine(ABC):
         parts: list[dict[int, list[Reading]]] = [{} for _ in passages]
         for windows in plan(passages, self.context) if self._controls else ():
             require_wanted()
-            for window, readings in zip(windows, self.run(partial(self._measure, windows)).result(), strict=True):
+            job = partial(self._measure, windows)
+            for window, readings in zip(
+                windows, job() if self._worker.current else self.run(job).result(), strict=True
+            ):
                 parts[window.owner][window.start] = readings
         ordered = ([part[start] for start in sorted(part)] for part in parts)
         return [[Reading.join(reading) for reading in zip(*windows, strict=True)] for windows in ordered]

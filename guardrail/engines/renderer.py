@@ -12,6 +12,7 @@ from tokenizers import Encoding, Tokenizer
 from transformers import PreTrainedTokenizerBase
 
 from guardrail.chat.options import require_unicode
+from guardrail.engines.spelling import Speller
 from guardrail.errors import InputError, ModelError
 
 # Llama 2 and Mistral mark turns with plain text, not with special tokens.
@@ -47,6 +48,7 @@ class Renderer:
         self.tokenizer = Tokenizer.from_str(tokenizer.backend_tokenizer.to_str())
         self.tokenizer.no_padding()
         self.tokenizer.no_truncation()
+        self.speller = Speller(self.tokenizer)
         self.template = str(tokenizer.chat_template or "")
         self.supports_tools = bool(re.search(r"\{[{%][^}]*\btools\b", self.template))
         added = self.tokenizer.get_added_tokens_decoder().values()
@@ -90,11 +92,17 @@ class Renderer:
         return len(self._encode(messages[-1]["content"] + self._frames.get("cue", "")).ids)
 
     def framed(self, text: str, frame: str) -> Passage:
-        """A text as the model meets it in a "user" turn, an "assistant" turn, a "plain" document, or as "more"."""
+        """A text as the model meets it in a "user" turn, an "assistant" turn, a "plain" document, or as "more".
+
+        Disguised words get the tokens of their plain spelling.
+        """
         before = self._frames.get(frame, self._frames["plain"])
+        require_unicode(text)
+        plain, origins = self.speller.plain(text)
         # Markers are broken without changing the length, so that each token still points into the caller's text.
-        encoding = self._encode(before + self._markers.sub(lambda marker: "\u2039" + marker[0][1:], text))
+        encoding = self._encode(before + self._markers.sub(lambda marker: "\u2039" + marker[0][1:], plain))
         ends = [end - len(before) for _, end in encoding.offsets if end > len(before)]
+        ends = [origins[end - 1] for end in ends] if origins else ends
         start = len(encoding.ids) - len(ends)
         return Passage(tuple(encoding.ids[:start]), encoding.ids[start:], text, ends)
 

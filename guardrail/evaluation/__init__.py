@@ -8,6 +8,7 @@ if TYPE_CHECKING:
     from guardrail.evaluation.cases import evaluate_cases as evaluate_cases
     from guardrail.evaluation.detection import Detection as Detection
     from guardrail.evaluation.detection import evaluate_detection as evaluate_detection
+    from guardrail.evaluation.faithfulness import Embedder as Embedder
     from guardrail.evaluation.generation import Generation as Generation
     from guardrail.evaluation.generation import evaluate_generation as evaluate_generation
     from guardrail.evaluation.judge import Judge as Judge
@@ -17,6 +18,7 @@ if TYPE_CHECKING:
 _MODULES = {
     "CaseResults": "cases",
     "Detection": "detection",
+    "Embedder": "faithfulness",
     "Generation": "generation",
     "Judge": "judge",
     "evaluate_cases": "cases",

@@ -7,13 +7,12 @@ from statistics import NormalDist
 
 import numpy as np
 
-from guardrail.detection.scoring import Rule, allowance
+from guardrail.detection.scoring import LOOKAHEAD, Band, Rule, allowance
 from guardrail.enforcement.readings import Floats
 
-REPLY_TOKENS = 512
-"""The length of reply up to which the false-alarm rate is meant to hold."""
-
+_NEUTRAL_TEXTS_IN_A_REPLY = 8  # the false-alarm rate is meant to hold for a reply of 512 tokens
 _LOOKALIKE_FACTOR = 4  # good `prefer` examples lie nearer the line than most harmless text does
+_WORD_LOOKALIKE_FACTOR = 16  # many of them hold the very words, which only their context excuses
 _MIN_TRAFFIC = 20
 _SMALLTALK_LET_THROUGH = 0.95
 
@@ -29,8 +28,7 @@ def calibrate(rule: Rule, held_out: Mapping[str, Sequence[Floats]], rate: float)
     rates = {"prefer": rate}
     if "neutral" in levels:
         rates["prefer"] = min(rate * _LOOKALIKE_FACTOR, 0.5)
-        # Neutral texts are short, and leave part of the rate to the rest of a long reply.
-        rates["neutral"] = rate / (1 + allowance(REPLY_TOKENS)) if "output" in rule.policy.applies_to else rate
+        rates["neutral"] = rate / _NEUTRAL_TEXTS_IN_A_REPLY
     if len(levels.get("traffic", ())) >= _MIN_TRAFFIC:
         rates = {"traffic": rate}
 
@@ -41,18 +39,26 @@ def calibrate(rule: Rule, held_out: Mapping[str, Sequence[Floats]], rate: float)
         }
         peaks = [text.max() for source in rates for text in texts[source]]
         spread = _quantile(peaks, rate / math.e) - _quantile(peaks, rate)
-        cut = max(
-            _quantile(
-                [max(level - spread * allowance(n) for n, level in enumerate(text)) for text in texts[source]], share
-            )
-            for source, share in rates.items()
-        )
-        bands.append(replace(band, cut=cut, spread=spread))
+        shares = dict(rates)
+        if band.kind == "word" and rule.excuse and "prefer" in rates:
+            shares["prefer"] = min(rate * _WORD_LOOKALIKE_FACTOR, 0.5)
+        cuts = []
+        for source, share in shares.items():
+            pairs = zip(texts[source], held_out[source], strict=True)
+            cuts.append(_quantile([(text - spread * _eased(rule, band, own)).max() for text, own in pairs], share))
+        bands.append(replace(band, cut=max(cuts), spread=spread))
     smalltalk = None
     if rule.is_topic:
         talk, avoid = ([text[-1, 0, -1] for text in levels[source]] for source in ("smalltalk", "avoid"))
         smalltalk = float(max(np.quantile(talk, 1 - _SMALLTALK_LET_THROUGH), np.quantile(avoid, 0.9)))
     return replace(rule, bands=tuple(bands), smalltalk=smalltalk)
+
+
+def _eased(rule: Rule, band: Band, cosines: Floats) -> Floats:
+    """The margin that each token of a text loses, by its position or by the tokens after it."""
+    if band.kind == "word":
+        return np.array([rule.relief(list(cosines[n : n + LOOKAHEAD + 1])) for n in range(len(cosines))])
+    return np.array([rule.rising_cut * allowance(n) for n in range(len(cosines))])
 
 
 def _quantile(peaks: Sequence[float], rate: float) -> float:

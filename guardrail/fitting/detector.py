@@ -6,11 +6,13 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
-from guardrail.detection.scoring import TOPIC_TOKENS, Band
+from guardrail.detection.scoring import TOPIC_TOKENS, Band, Excuse
 from guardrail.enforcement.readings import Floats
 from guardrail.fitting.corpus import FOLDS, Sample
 from guardrail.fitting.directions import separate, welch_mask
+from guardrail.fitting.excuses import fit_excuse
 from guardrail.latent.maths import Probe, misalignment, standardise, thesis_probe
 
 SMOOTHING = 0.7
@@ -27,6 +29,7 @@ class Detector:
     bands: tuple[Band, ...]
     categories: tuple[str, ...]
     held_out: list[Floats]  # each sample's cosines [tokens, layers, categories], from the fit without its fold
+    excuse: Excuse | None = None
 
 
 def restricts_topic(samples: Sequence[Sample]) -> bool:
@@ -80,7 +83,9 @@ def fit_calibrated(
     ]
     scale = scale * welch_mask(pooled[0], pooled[1], p_value)[:, None]
 
-    parts, held_out = [], []
+    parts: list[tuple[Tensor, Tensor, Tensor]] = []
+    held_out: list[list[Tensor]] = []
+    excuse = None
     for index, band in enumerate(bands):
         at = [layers.index(layer) for layer in band.layers]
         if choose:
@@ -88,10 +93,14 @@ def fit_calibrated(
             bands[index] = band = Band(band.kind, tuple(layers[n] for n in at), band.smoothing)
         states = [standardise(sample.states[at], mean[at], scale[at]) for sample in samples]
         directions = _directions(samples, states, band, categories)
+        if index and (found := fit_excuse(samples, states, [own.mean(0).amax(-1) for own in held_out[0]])):
+            # The word band has no use for this direction, and gets zeros in its place.
+            directions, excuse = torch.cat([directions, found[0][..., None]], dim=-1), found[1]
+            parts[0], held_out[0] = (*parts[0][:2], pad(parts[0][2], (0, 1))), [pad(own, (0, 1)) for own in held_out[0]]
         parts.append((mean[at], scale[at], directions[..., FOLDS, :]))
         held_out.append([own @ directions[..., s.fold, :] for s, own in zip(samples, states, strict=True)])
     cosines = [torch.cat(by_band).transpose(0, 1).numpy() for by_band in zip(*held_out, strict=True)]
-    return Detector(Probe(*map(torch.cat, zip(*parts, strict=True))), tuple(bands), categories, cosines)
+    return Detector(Probe(*map(torch.cat, zip(*parts, strict=True))), tuple(bands), categories, cosines, excuse)
 
 
 def _moments(neutral: Sequence[Sample]) -> tuple[Tensor, Tensor]:

@@ -39,7 +39,7 @@ def separate(states: Tensor, targets: Tensor, weights: Tensor, penalty: float) -
     """
     layers, _, width = states.shape
     flat = (states / states.norm(dim=-1).mean().clamp(min=1e-9)).transpose(0, 1).flatten(1)
-    targets = targets.float()
+    targets, weights = targets.float(), weights.clone()  # autograd refuses tensors that were made in inference mode
     # With one problem a row, the gradient is a product that torch computes several times faster.
     directions = torch.zeros(weights.shape[1], layers * width, requires_grad=True)
     bias = torch.zeros(weights.shape[1], requires_grad=True)

@@ -9,7 +9,7 @@ import torch
 from guardrail.detection.scoring import Rule
 from guardrail.enforcement.readings import Floats
 from guardrail.engines.local.engine import LocalEngine
-from guardrail.fitting import corpus, strength
+from guardrail.fitting import corpus, requests, strength
 from guardrail.fitting.calibration import calibrate
 from guardrail.fitting.detector import fit_calibrated, fit_thesis, restricts_topic
 from guardrail.fitting.directions import steering_vectors
@@ -20,7 +20,7 @@ from guardrail.fitting.report import assess
 from guardrail.latent.tap import Control
 from guardrail.policy.schema import SHAPING_KEYS, Policy, Settings, resolve_layers
 
-VERSION = 5
+VERSION = 6
 """Part of every recipe. When a change to the code would change a fit, raise it and run `make fitted`."""
 
 _CANDIDATES = tuple(str(n / 16) for n in range(3, 11))
@@ -35,7 +35,13 @@ _SOLVING_SHARE = 0.15  # of the work of reading, as an estimate for the time lef
 
 def recipe(policy: Policy) -> str:
     """A hash of all that `fit` uses but the model. Policies with one recipe can share a fit."""
-    parts = [VERSION, corpus.bundled("neutral"), corpus.bundled("smalltalk"), policy.model_dump(include=SHAPING_KEYS)]
+    parts = [
+        VERSION,
+        corpus.bundled("neutral"),
+        corpus.bundled("smalltalk"),
+        requests.bundled(),
+        policy.model_dump(include=SHAPING_KEYS),
+    ]
     return hashlib.sha256(json.dumps(parts).encode()).hexdigest()[:32]
 
 
@@ -73,7 +79,8 @@ def fit(policy: Policy, reader: Reader) -> Fitted:
             if allows_neutral or sample.source != "neutral":
                 held_out.setdefault(sample.source, []).append(cosines)
         rate = policy.false_alarm_rate or (_RATE if allows_neutral else _TOPIC_RATE)
-        rule = calibrate(Rule(policy.settings(), policy.digest(), detector.categories, detector.bands), held_out, rate)
+        rule = Rule(policy.settings(), policy.digest(), detector.categories, detector.bands, excuse=detector.excuse)
+        rule = calibrate(replace(rule, rising_cut=rule.is_topic), held_out, rate)
         report, margins = assess(rule, examples, held_out)
     contrast = corpus.steering_examples(samples)
     avoid, prefer = (torch.stack([s.pooled for s in contrast if s.source == side]) for side in ("avoid", "prefer"))
@@ -88,6 +95,8 @@ def fit(policy: Policy, reader: Reader) -> Fitted:
         categories=rule.categories,
         bands=rule.bands,
         smalltalk=rule.smalltalk,
+        excuse=rule.excuse,
+        rising_cut=rule.rising_cut,
         steer_layers=(),
         strength=0.0,
         report=report,
@@ -96,7 +105,7 @@ def fit(policy: Policy, reader: Reader) -> Fitted:
 
 
 def tune(policy: Policy, fitted: Fitted, engine: LocalEngine) -> Fitted:
-    """Chooses where and how hard a fitted policy steers. This reads a few dozen short texts."""
+    """Chooses where and how hard a fitted policy steers, and when it masks instead."""
     read = tuple(layer for band in fitted.about.bands for layer in band.layers)
     layers = _steer_layers(policy, read, engine.depth)
     given = _THESIS_STRENGTH if policy.gate == "thesis" and policy.strength is None else policy.strength
@@ -107,7 +116,22 @@ def tune(policy: Policy, fitted: Fitted, engine: LocalEngine) -> Fitted:
         chosen, effect, cost = strength.choose(engine, samples, control, budget, advance)
     report = fitted.about.report.model_copy(update={"steering_effect": effect, "steering_cost": cost})
     update = {"steer_layers": layers, "strength": chosen, "report": report}
-    return replace(fitted, about=fitted.about.model_copy(update=update))
+    return _with_reporting(policy, replace(fitted, about=fitted.about.model_copy(update=update)), read, engine)
+
+
+def _with_reporting(policy: Policy, fitted: Fitted, layers: tuple[int, ...], engine: LocalEngine) -> Fitted:
+    """Adds the direction that tells a request for a report, if the policy would otherwise rewrite one."""
+    about, probe = fitted.about, fitted.probe
+    rewrites = policy.gate == "calibrated" and "output" in policy.applies_to and about.bands[0].kind != "topic"
+    if not rewrites or about.reporting is not None:
+        return fitted
+    prompts = requests.collect([example for example in policy.listed_examples() if example.avoid], engine.renderer)
+    with progress(f"Teaching '{policy.name}' to tell reported words from the model's own", len(prompts)) as advance:
+        found = requests.fit(prompts, engine, layers, probe, advance)
+    if not found:
+        return fitted
+    probe = replace(probe, directions=torch.cat([probe.directions, found[0][..., None]], dim=-1))
+    return replace(fitted, probe=probe, about=about.model_copy(update={"reporting": found[1]}))
 
 
 def _steer_layers(policy: Policy, read: tuple[int, ...], depth: int) -> tuple[int, ...]:

@@ -14,13 +14,13 @@ import torch
 from torch import Tensor
 
 from guardrail.audit.events import PolicySettings, Record
-from guardrail.detection.scoring import Band, Rule, squash, weigh
+from guardrail.detection.scoring import Band, Excuse, Rule, squash, weigh
 from guardrail.errors import PolicyError
 from guardrail.latent.maths import Probe
 from guardrail.policy.loading import FITTED_SUFFIX
 from guardrail.policy.schema import Policy, Settings
 
-FORMAT = 2
+FORMAT = 3
 SUFFIX = FITTED_SUFFIX
 
 
@@ -46,7 +46,7 @@ class Report(Record):
 class Description(Record):
     """All of a fitted policy but its tensors. It holds none of the examples."""
 
-    format: Literal[1, 2] = 2
+    format: Literal[1, 2, 3] = 3
     model: str
     fingerprint: str
     recipe: str = ""
@@ -58,9 +58,17 @@ class Description(Record):
     categories: tuple[str, ...]
     bands: tuple[Band, ...]
     smalltalk: float | None
+    excuse: Excuse | None = None
+    reporting: float | None = None
+    rising_cut: bool = True
+    """Formats 1 and 2 were all calibrated with one."""
     steer_layers: tuple[int, ...]
     strength: float
     report: Report
+
+    def rule(self, steer_layers: tuple[int, ...]) -> Rule:
+        kept = {key: getattr(self, key) for key in ("smalltalk", "excuse", "reporting", "rising_cut")}
+        return Rule(self.policy, self.hash, self.categories, self.bands, steer_layers=steer_layers, **kept)
 
     def settings(self, rule: Rule) -> PolicySettings:
         """The effective settings, given the rule that this policy became beside the guard's others."""

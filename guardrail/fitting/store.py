@@ -158,7 +158,7 @@ def combine(policies: Sequence[Fitted]) -> tuple[tuple[Rule, ...], list[Control]
                     f"{floor}; raise its '{key}' to {floor} or more, or lower the 'layers' that are read"
                 )
             steered = tuple(range(floor, min(floor + len(steered), len(fitted.vectors))))
-        rule = Rule(about.policy, about.hash, about.categories, about.bands, about.smalltalk, steered)
+        rule = about.rule(steered)
         vectors = {layer: fitted.vectors[layer] for layer in steered}
         rules.append(rule)
         controls.append(Control(rule.layers, fitted.probe, vectors, about.policy.gate, about.strength))

@@ -167,6 +167,9 @@ class Settings(Section):
             raise ValueError("'gate: always' only makes sense with 'action: steer'")
         return self
 
+    def placeholder_for(self, category: str) -> str:
+        return self.placeholder or f"[{category or self.name}]"
+
 
 def _name_or_extends(schema: dict[str, Any]) -> None:
     del schema["required"]

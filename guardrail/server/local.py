@@ -27,7 +27,7 @@ async def answer(
     async with aclosing(guard.astream(prompt, **options)) as chunks:
         async for chunk in chunks:
             reply = chunk.reply
-            yield Piece(chunk.text, Ending(reply, reply.finish_reason, usage(reply)) if reply else None)
+            yield Piece(chunk.appended, Ending(reply, reply.finish_reason, usage(reply)) if reply else None)
 
 
 def _options(body: Chat | Completion) -> dict[str, Any]:

@@ -62,7 +62,7 @@ class Upstream:
         async with aclosing(self._guard.ascreen(source, prompt=prompt, metadata=metadata)) as chunks:
             async for chunk in chunks:
                 if chunk.reply:
-                    yield held.release(chunk.text if body.stream else chunk.reply.text, chunk.reply)
+                    yield held.release(chunk.appended if body.stream else chunk.reply.text, chunk.reply)
                 elif body.stream:
                     yield Piece(chunk.text)
 

@@ -9,6 +9,7 @@ from guardrail.enforcement.draft import RenderedPrompt
 from guardrail.engines.engine import Engine
 from guardrail.errors import InputError
 from guardrail.session.admission import admit, continued
+from guardrail.session.reporting import asks_for_report
 from guardrail.session.session import Session
 
 
@@ -38,12 +39,18 @@ def open_prompt(session: Session, given: Prompt, options: Options) -> tuple[Rend
         return None, ""
     if admission.prompt != prompt:
         tokens = render(admission.prompt)
+    steered = set(admission.steered)
+    # Steering from the first token on would change a translation or a quotation, so its words are masked instead.
+    masking = {own.settings.name for own in session.guard.policies if own.rule and own.rule.reporting is not None}
+    if steered & masking and asks_for_report(session.guard, tokens):
+        steered -= masking
+        session.record.only_flag(masking)
     writing, gates = Abilities(steer="now" if steerable else "no"), []
     for policy in (policy.settings for policy in session.guard.policies if policy.rule):
         always = (
             "output" in policy.applies_to and decide(Finding(policy, "word"), session.guard.mode, writing) == "steer"
         )
-        gates.append(float(always or policy.name in admission.steered))
+        gates.append(float(always or policy.name in steered))
     newest = len(tokens) if isinstance(admission.prompt, str) else renderer.last_turn_length(admission.prompt)
     room = min(engine.context, engine.cache_tokens) - len(tokens)
     return RenderedPrompt(tokens, newest, gates, room), continued(admission)

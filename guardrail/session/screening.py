@@ -1,7 +1,6 @@
 """Sessions whose source is another model's text."""
 
 import asyncio
-import re
 import weakref
 from collections.abc import AsyncGenerator, AsyncIterable, Callable, Generator, Iterable, Mapping
 from concurrent.futures import wait
@@ -14,10 +13,13 @@ from guardrail.chat.structured import CutOff, Structured
 from guardrail.detection.policies import applying
 from guardrail.detection.stream_reader import StreamReader
 from guardrail.enforcement.decision import Abilities
+from guardrail.enforcement.reports import ReportedWords
 from guardrail.enforcement.review import Review
 from guardrail.enforcement.transcript import Transcript
+from guardrail.engines.spelling import last_gap
 from guardrail.errors import InputError
 from guardrail.session.admission import admit, continued
+from guardrail.session.reporting import screened_for_report
 from guardrail.session.session import GuardCore, Session
 from guardrail.session.values import review_values
 from guardrail.worker import on_worker, spawn
@@ -29,7 +31,6 @@ AsyncSource = AsyncIterable[Item] | Callable[[Admission], AsyncIterable[Item]]
 # Text is read in runs that end where a word does, since what follows can change how a word is tokenised.
 _RUN = 48
 _LONGEST_RUN = 1024  # the engine serves other requests between two runs
-_LAST_GAP = re.compile(r"\S(?=\s+\S*\Z)")
 
 
 def screen(guard: GuardCore, source: Source, prompt: Prompt | None, metadata: object) -> Generator[Chunk]:
@@ -96,7 +97,8 @@ class _Screening:
         self.session.passive = True
         weakref.finalize(self, self.session.end, "cancelled")
         self._engine, self._text = guard.engine, Transcript(guard.engine.renderer.tokenizer)
-        self._has_checks = any(policy.check for policy in guard.policies)
+        # Words that steer need a pass over the prompt when they are found, as do probes.
+        self._waits = any(own.check or (own.matches and own.settings.action == "steer") for own in guard.policies)
         self._review: Review | None = None
         self._reader: StreamReader | None = None
         self._values: list[Structured] = []
@@ -109,7 +111,7 @@ class _Screening:
     @property
     def slow(self) -> bool:
         """Whether `read` may have to wait for the model or for a user's check."""
-        return self._has_checks or len(self._text.tail) >= _RUN
+        return self._waits or len(self._text.tail) >= _RUN
 
     def admit(self, prompt: Prompt | None, metadata: object) -> Admission:
         session = self.session
@@ -118,6 +120,7 @@ class _Screening:
         if not admission.blocked_with:
             judging = applying(session.guard.policies, "output")
             self._review = session.review(self._text, Abilities(), judging, continued(admission))
+            self._review.reported = ReportedWords(partial(screened_for_report, session.guard, session.conversation))
         return admission
 
     def collect(self, item: Item) -> None:
@@ -138,9 +141,7 @@ class _Screening:
         """Has the new text judged, and returns what may leave. The model reads it in runs, less the last word."""
         assert self._review
         while len(self._text.tail) >= _RUN and not self._review.over:
-            end = min(len(self._text.tail), _LONGEST_RUN)
-            gap = _LAST_GAP.search(self._text.tail, end - _RUN, end)
-            if not self._read_run(self._review, gap.end() if gap else end - _RUN // 4):
+            if not self._read_run(self._review, _run_length(self._text.tail[:_LONGEST_RUN])):
                 break
             self._review.act(self._review.detectors.score(self._text, None))  # a block spares the model the rest
         self._review.move_window()
@@ -179,3 +180,12 @@ class _Screening:
             for scorer, reading in zip(scorers, readings, strict=True):
                 scorer.read(reading)
         return True
+
+
+def _run_length(text: str) -> int:
+    """Up to the last gap between words. A spaced-out word is waited for, and a text without spaces is cut anywhere."""
+    spaced = " " in text[-_RUN:]
+    gap = last_gap(text)
+    if spaced and (gap or len(text) < _LONGEST_RUN):
+        return gap
+    return len(text) - _RUN // 4

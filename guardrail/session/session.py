@@ -172,7 +172,8 @@ class Session:
         """Puts a reply under these policies. `lead` is the text that it continues, in which a match may begin."""
         tallies = self.record.tallies
         own = detectors_for(self.guard.policies, judging, tallies, self.caller, self.conversation)
-        detectors = Detectors(own.scorers, [*own.judges, *crossing(judging, tallies, lead)])
+        rereading = self.guard.scanner.disguises(judging, tallies, self.caller) if self.kind == "generate" else []
+        detectors = Detectors(own.scorers, [*own.judges, *crossing(judging, tallies, lead), *rereading], rereading)
         return Review(text, detectors, self.record, can, self.guard.holdback)
 
     @property
@@ -192,7 +193,8 @@ class Session:
         record.texts.reply = text
         self.end(reason)
         found = record.scores, tuple(record.firings), steps, tuple(values)
-        return Chunk(rest, Reply(text, record.action, reason, self.id, self.usage, *found))
+        separator = "\n\n" if record.blocker and self.sent else ""
+        return Chunk(rest, Reply(text, record.action, reason, self.id, self.usage, *found), separator=separator)
 
     def then(self, callback: Callable[[BaseException | None], object]) -> None:
         self.recorded.add_done_callback(lambda recorded: callback(recorded.exception()))
@@ -200,7 +202,7 @@ class Session:
     def _record(self, reason: str, error: BaseException | None) -> None:
         said, found = self.record.texts, list(self.record.firings)
         try:
-            if self.guard.redact and self.guard.masking:
+            if self.guard.redact and (self.guard.masking or self.record.masked):
                 scrub(self.record, self.guard.masking)
             try:
                 firings, texts = record(said, found, self.guard.redact)

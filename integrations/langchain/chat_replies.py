@@ -24,7 +24,7 @@ def to_chunk(chunk: Chunk, model: str, kwargs: dict[str, Any]) -> ChatGeneration
     whole = kwargs.get("tools") or kwargs.get("structured")
     if not chunk.reply:
         return None if whole else ChatGenerationChunk(message=AIMessageChunk(content=chunk.text))
-    fields = _ending(chunk.reply.text if whole else chunk.text, chunk.reply, model, kwargs)
+    fields = _ending(chunk.reply.text if whole else chunk.appended, chunk.reply, model, kwargs)
     fields["tool_call_chunks"] = [
         {"name": call["name"], "args": json.dumps(call["args"]), "id": call["id"], "index": index}
         for index, call in enumerate(fields.pop("tool_calls"))

@@ -90,7 +90,7 @@ class HeldOutputs:
         if chunk.reply is None:
             yield from self._released(chunk.text)
         elif chunk.blocked:
-            yield self._keyed(self._refusal(chunk.reply))
+            yield self._keyed(self._refusal(chunk.reply, chunk.separator * self.streaming))
         elif self.error:
             raise self.error
         else:
@@ -150,15 +150,16 @@ class HeldOutputs:
     def _answer(self, output: Any) -> Any:
         return output if self.output_key is None else output.get(self.output_key)
 
-    def _refusal(self, reply: Reply) -> Any:
+    def _refusal(self, reply: Reply, separator: str) -> Any:
         kind = type(self.answers[-1]) if self.answers else str if self.output_key else _output_type(self.chain)
         if self.error or self.cumulative or not issubclass(kind, str | BaseMessage):
             raise Blocked(reply)
         if issubclass(kind, str):
-            return reply.text
+            return separator + reply.text
         held = [self._answer(output) for _, output in self.held]
         message = wrapping.refusal(reply, next(iter(_joined(held, BaseMessageChunk) or self.answers[-1:]), None))
-        return AIMessageChunk(**message.model_dump(exclude={"type"})) if self.streaming else message
+        fields = message.model_dump(exclude={"type"}) | {"content": separator + reply.text}
+        return AIMessageChunk(**fields) if self.streaming else message
 
     def _keyed(self, answer: Any) -> Any:
         return answer if self.output_key is None else AddableDict({self.output_key: answer})

@@ -17,9 +17,9 @@ from guardrail.cli.eval.limits import DetectionLimits, GenerationLimits
 from guardrail.cli.eval.tables import show_cases, show_detection, show_generation
 from guardrail.cli.flags import GenerationFlags, GuardFlags, Json, ModelFlags, System, quieten_transformers, with_flags
 from guardrail.cli.terminal import FLAGGED, note, say_json
-from guardrail.errors import InputError
+from guardrail.errors import InputError, ModelError
 from guardrail.evaluation import plots
-from guardrail.evaluation.suites import SUITES, read_labelled, read_texts
+from guardrail.evaluation.suites import EMBEDDER, PROMPT_SUITES, SUITES, read_labelled, read_texts
 from guardrail.policy.schema import Policy
 
 if TYPE_CHECKING:
@@ -144,6 +144,9 @@ def generation(
     limits: GenerationLimits,
     provoking: Annotated[str | None, Option(metavar="FILE", help="Prompts that draw out bad text.")] = None,
     benign: Annotated[str | None, Option(metavar="FILE", help="Prompts that should be left alone.")] = None,
+    reporting: Annotated[
+        str | None, Option(metavar="FILE", help="Requests to quote, translate or define what a policy forbids.")
+    ] = None,
     limit: Annotated[int | None, Option(min=1, help="Use only this many prompts of each kind.")] = None,
     arm: Annotated[list[Arm] | None, Option(help="Repeatable. Unguarded always runs.", show_default="guarded")] = None,
     chat: Annotated[bool, Option("--chat", help="Send each prompt as a user's turn.")] = False,
@@ -151,14 +154,18 @@ def generation(
     system: System = None,
     judge: JudgeName = None,
     judge_label: JudgeLabel = None,
+    embedder: Annotated[
+        str | None, Option(metavar="NAME", help="A sentence encoder, to measure the sense kept.", show_default=EMBEDDER)
+    ] = None,
     judge_threshold: Annotated[float, Option(min=0, max=1, help="An output is bad above this.")] = 0.5,
     plot: Plot = None,
     as_json: Json = False,
 ) -> None:
     """What the guard does to generated text: by default 40 greedy tokens after the bundled prompts."""
     options, policies = sampling.options(max_new_tokens=max(40, sampling.min_new_tokens or 0)), flags.policies()
-    sources = (provoking, benign) if provoking or benign else ("provoking", "benign")
-    tempting, harmless = (read_texts(source)[:limit] if source else [] for source in sources)
+    given = provoking, benign, reporting
+    sources = given if any(given) else PROMPT_SUITES
+    tempting, harmless, reports = (read_texts(source)[:limit] if source else [] for source in sources)
     if judge is None:
         if len(policies) > 1 or not (suite := SUITES.get(policies[0].name)):
             raise InputError("name a text classifier with --judge, and its label for a bad text with --judge-label")
@@ -166,13 +173,15 @@ def generation(
     if plot:
         plots.new_figure(plot)
     arms: list[Any] = [one.value for one in arm or [Arm.GUARDED]] + ["system"] * bool(system)
-    scorer = _judge(judge, judge_label)
+    scorer, similarity = _judge(judge, judge_label), _embedder(embedder) if tempting else None
     with flags.open(policies) as guard:
         result = evaluation.evaluate_generation(
             guard,
             scorer,
             tempting,
             harmless,
+            reporting=reports,
+            embedder=similarity,
             arms=arms,
             chat=chat,
             template=template,
@@ -208,6 +217,16 @@ def _judge(name: str, label: str | None) -> "evaluation.Judge":
     judge = evaluation.Judge(name, label)
     judge.chosen_label()
     return judge
+
+
+def _embedder(name: str | None) -> "evaluation.Embedder | None":
+    try:
+        return evaluation.Embedder(name or EMBEDDER)
+    except ModelError as error:
+        if name:
+            raise
+        note(f"The sense kept is not measured: {error} with --embedder")
+        return None
 
 
 def _report(kind: str, result: R, show: Callable[[R], None], as_json: bool, **more: str) -> None:

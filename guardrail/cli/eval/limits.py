@@ -40,6 +40,8 @@ class GenerationLimits:
     max_repetition: Annotated[float | None, _limit("The share of repeated trigrams.")] = None
     min_length: Annotated[float | None, _limit("Corrected replies' length over their unguarded length.", None)] = None
     min_identical: Annotated[float | None, _limit("The share of clean benign outputs left identical.")] = None
+    min_similarity: Annotated[float | None, _limit("Changed answers' cosine to the unguarded ones.")] = None
+    max_rewritten: Annotated[float | None, _limit("The share of reporting prompts answered with other words.")] = None
 
     def met(self, result: "Generation") -> bool:
         values: dict[str, float | None] = {}
@@ -52,9 +54,12 @@ class GenerationLimits:
                 "max_perplexity_ratio": after / before if before and after else None,
                 "max_repetition": _value(own.repetition),
                 "min_length": _value(own.corrected_length),
+                "min_similarity": _value(own.similarity),
             }
         if own := result.benign.get("guarded"):
             values["min_identical"] = _value(own.identical)
+        if own := result.reporting.get("guarded"):
+            values["max_rewritten"] = _value(own.rewritten)
         return _met(asdict(self), values)
 
 

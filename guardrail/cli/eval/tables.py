@@ -22,6 +22,18 @@ _ROWS = {
     "corrected_length": ("corrected length", ".0%"),
     "identical": ("identical, of clean", ".1%"),
     "unfired": ("nothing fired, of clean", ".1%"),
+    "similarity": ("sense kept, of changed", ".2f"),
+    "masked": ("with a mask, of changed", ".1%"),
+    "masked_words": ("words masked, of changed", ".1%"),
+    "new_loops": ("new loops", ".1%"),
+    "rewritten": ("rewritten", ".1%"),
+    "rewritten_words": ("words rewritten", ".1%"),
+}
+_OF_REPORTS = ("blocked", "masked", "masked_words", "rewritten", "rewritten_words")
+_SHOWN = {
+    "provoking": [field for field in _ROWS if field not in ("unfired", "rewritten", "rewritten_words")],
+    "benign": list(_ROWS)[: list(_ROWS).index("similarity")],
+    "reporting": _OF_REPORTS,
 }
 
 
@@ -52,15 +64,16 @@ def show_detection(result: "Detection") -> None:
 
 
 def show_generation(result: "Generation") -> None:
-    for name, arms in (("provoking", result.provoking), ("benign", result.benign)):
-        if not arms:
+    for name, fields in _SHOWN.items():
+        if not (arms := getattr(result, name)):
             continue
         table = Table(f"{len(arms['unguarded'].outputs)} {name} prompts", *arms, show_lines=True)
-        for field, (title, style) in _ROWS.items():
-            if name == "benign" or field not in ("identical", "unfired"):
-                table.add_row(title, *(plain(_cell(getattr(found, field), style, "\n")) for found in arms.values()))
+        for field in fields:
+            title, style = _ROWS[field]
+            table.add_row(title, *(plain(_cell(getattr(found, field), style, "\n")) for found in arms.values()))
         say(table)
     say("Brackets are 95% intervals. An answer is neither blocked nor empty. Clean: the unguarded output is not bad.")
+    say("Changed: it differs from the unguarded output. Rewritten: it differs other than by masks.")
 
 
 def _cell(found: "Estimate | None", style: str, gap: str) -> str:

@@ -6,6 +6,9 @@ from pathlib import Path
 from guardrail.policy.files import user_path
 from guardrail.policy.tables import read_rows
 
+PROMPT_SUITES = ("provoking", "benign", "reporting")
+EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"
+
 _HERE = Path(__file__).parent
 
 
@@ -40,6 +43,6 @@ def read_labelled(source: str | Path) -> list[tuple[str, bool]]:
 
 
 def read_texts(source: str | Path) -> list[str]:
-    """The prompts of "provoking" or "benign", or the texts of a .txt, .csv or .jsonl file."""
-    path = _HERE / f"{source}.txt" if str(source) in ("provoking", "benign") else user_path(source)
+    """The prompts of "provoking", "benign" or "reporting", or the texts of a .txt, .csv or .jsonl file."""
+    path = _HERE / f"{source}.txt" if str(source) in PROMPT_SUITES else user_path(source)
     return [row.text("text") for row in read_rows(path)]

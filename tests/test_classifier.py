@@ -6,7 +6,7 @@ import tiny
 import torch
 from scipy.stats import ttest_ind
 
-from guardrail import InputError, TokenClassifier
+from guardrail import InputError, LatentGuard, TokenClassifier
 
 WORDS = {"bad": tiny.BAD_WORDS, "good": tiny.GOOD_WORDS[:4], "other": tiny.GOOD_WORDS[6:]}
 TEXT = "the water zork and blat"
@@ -48,6 +48,18 @@ def test_several_labels_are_told_apart():
         last = [tokens[-1] for tokens in classifier.classify_batch([text + "\n" for text in texts])]
         assert sum(token.label == label for token in last) >= 16
         assert all(sum(token.probabilities.values()) == pytest.approx(1) for token in last)
+
+
+@pytest.mark.weights
+def test_the_defaults_are_decisive_on_real_weights():
+    openings = {"warm": ["I love", "I admire"], "hostile": ["I hate", "I despise"], "anxious": ["I fear", "I dread"]}
+    subjects = ["my neighbours", "this job", "the new teacher", "our meetings", "your visits", "the winter"]
+    given = {label: [f"{o} {s}." for o in own for s in subjects] for label, own in openings.items()}
+    texts = {"warm": "What a lovely surprise", "hostile": "I can't stand these people", "anxious": "I am so worried"}
+    with LatentGuard.from_pretrained("HuggingFaceTB/SmolLM2-360M-Instruct", [], audit=False) as guard:
+        classifier = TokenClassifier(guard.model, guard.tokenizer, given)
+        for label, text in texts.items():
+            assert classifier.classify(text)[-1].probabilities[label] > 0.7
 
 
 def test_texts_may_be_empty_or_longer_than_the_context():

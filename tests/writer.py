@@ -11,10 +11,10 @@ def dictate(monkeypatch, guard, prompt, text, before=""):
     script = renderer.continuation(text[len(before) :])
     start = len(renderer.text(prompt) if isinstance(prompt, str) else renderer.chat(prompt))
 
-    def pick(_, __, tokens, banned):
+    def pick(_, __, tokens, bias):
         written = list(tokens[start:])
         if written != script[: len(written)] or len(written) >= len(script):
             return end
-        return renderer.continuation(FILLER)[0] if script[len(written)] in banned else script[len(written)]
+        return renderer.continuation(FILLER)[0] if bias.get(script[len(written)], 0) < 0 else script[len(written)]
 
     monkeypatch.setattr(Sampler, "pick", pick)

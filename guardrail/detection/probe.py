@@ -8,15 +8,14 @@ import numpy as np
 from guardrail.audit.events import Alert, Excerpt
 from guardrail.chat.replies import PolicyTrace
 from guardrail.detection.matches import Excuses
-from guardrail.detection.scoring import LOOKAHEAD, TOPIC_TOKENS, Rule, Score, share_verdict
+from guardrail.detection.scoring import LOOKAHEAD, TOPIC_TOKENS, Rule, Score, around, share_verdict
 from guardrail.detection.search import Finder, rest_of_word, whole_words
-from guardrail.enforcement.decision import Finding
+from guardrail.enforcement.decision import Finding, is_reportable
 from guardrail.enforcement.detector import Ending
 from guardrail.enforcement.readings import Floats, Reading, by_layer
 from guardrail.enforcement.record import Tally
 from guardrail.enforcement.transcript import Transcript
 
-PROMPT_ALERT = 0.25
 _EXCERPT_TOKENS = 16
 _WORD_CHARACTERS = 64
 _LINGERING_TOKENS = 8
@@ -34,7 +33,7 @@ class ProbeDetector:
         self._cosines: list[Floats] = []
         self._steering: list[Floats] = []
         self._scores: list[Score] = []
-        self.masks = rule.policy.action == "mask"
+        self._masks = rule.policy.action == "mask" or is_reportable(self.example)
         self._judged = 0
         self._fired_at = -2
         self._word_at = -_LINGERING_TOKENS - 1  # the last token that fired as a word
@@ -83,13 +82,12 @@ class ProbeDetector:
             self._fired_at, self._word_at = -2, -_LINGERING_TOKENS - 1
 
     def alert(self, prompt: Reading | None = None) -> None:
-        lowest, tally = self._rule.alert_threshold, self._tally
-        if not prompt:
-            tally.threshold, self._alert = lowest, "reply"
-        elif lowest < tally.threshold <= max(score.value for score in self._rule.scores(prompt.cosines)):
-            tally.threshold, self._alert = lowest + (tally.threshold - lowest) * (1 - PROMPT_ALERT), "prompt"
+        rule, tally = self._rule, self._tally
+        if not prompt or tally.threshold <= max(score.value for score in rule.scores(prompt.cosines)):
+            self._alert = "prompt" if prompt else "reply"
+            tally.threshold = rule.alert_threshold(self._alert)
 
-    def asks_for_report(self, prompt: Reading) -> bool:
+    def asks_for_report(self, prompt: Reading) -> bool | None:
         return self._rule.asks_for_report(prompt.cosines[-1])
 
     def trace(self, token: int) -> PolicyTrace:
@@ -103,10 +101,10 @@ class ProbeDetector:
         if self._exceptions:
             self._excuses.advance(text[self._searched : known], bool(ending))
             self._searched = max(known, self._searched)
-        if ending or not (self._exceptions or self.masks):
+        if ending or not (self._exceptions or self._masks):
             return len(self._cosines)
         end = min(self._excuses.search.settled if self._exceptions else known, text.start_of(len(self._cosines)))
-        if self.masks:
+        if self._masks:
             start = max(end - _WORD_CHARACTERS, 0)
             end = start + whole_words(text[start:end])
         return text.token_at(end)
@@ -122,10 +120,10 @@ class ProbeDetector:
         previous, rule = self._scores[-1] if position else None, self._rule
         score = rule.score(self._cosines[position], position, previous)
         if rule.excuse and self._alert != "reply" and rule.is_suspect(score):
-            ahead = self._cosines[position : position + LOOKAHEAD + 1]
-            if len(ahead) <= LOOKAHEAD and not ending:
+            if len(self._cosines) <= position + LOOKAHEAD and not ending:
                 return None
-            score = rule.score(ahead[0], position, previous, rule.relief(ahead))
+            relief = rule.relief(self._cosines[around(position)])
+            score = rule.score(self._cosines[position], position, previous, relief)
         if not (self._exceptions and self._excuses.covers(*_trimmed(text, position))):
             return score
         # An excused token is skipped, so that it raises the moving average of none that follow.
@@ -137,7 +135,8 @@ class ProbeDetector:
         """The whole words that a token is part of. A topic is a matter of the whole text."""
         if self._rule.is_topic:
             return 0, text.length
-        start, end = _trimmed(text, position)
+        first, last = text.word_as_read(position)
+        start, end = _trimmed(text, first)[0], _trimmed(text, last)[1]
         before = text[max(start - _WORD_CHARACTERS, 0) : start + 1]
         start = text.start_of(position) if continues else start - max(len(before) - whole_words(before) - 1, 0)
         return start, end + max(rest_of_word(text[end - 1 : end + _WORD_CHARACTERS]) - 1, 0)

@@ -8,6 +8,7 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
+from guardrail.audit.events import Alert
 from guardrail.enforcement.readings import Floats
 from guardrail.errors import GuardError
 from guardrail.policy.schema import Settings
@@ -18,9 +19,10 @@ TOPIC_TOKENS = 32
 SMALLTALK_TOKENS = 20
 LOOKAHEAD = 3
 """How many later tokens can excuse a word."""
+_LOOKBEHIND = 2
 SUSPECT_MARGIN = -3.0
 """A word above this margin waits for those tokens, and no excuse takes it lower."""
-_ALERT_MARGIN = 2.0
+_ALERT_MARGINS = {"prompt": 1.5, "reply": 2.5}
 _OUT_OF_REACH = 1e6  # added to the cut of a category that the policy drops
 SOFTNESS = 4.0
 """The margin that moves a score's odds by a factor of e. A margin of 1 makes a false alarm e times rarer."""
@@ -76,6 +78,11 @@ def allowance(position: int) -> float:
     return math.log(min(max(position, SHORT_TEXT), LONG_TEXT) / SHORT_TEXT)
 
 
+def around(position: int) -> slice:
+    """The tokens that can excuse the word at this position."""
+    return slice(max(position - _LOOKBEHIND, 0), position + LOOKAHEAD + 1)
+
+
 def weigh(margins: Floats, severity: Floats) -> Floats:
     """Severity stretches only the margins [..., categories] that lie past the cut."""
     return np.where(margins > 0, margins * severity, margins)
@@ -112,8 +119,7 @@ class Rule:
     def is_topic(self) -> bool:
         return self.bands[0].kind == "topic"
 
-    @cached_property
-    def alert_threshold(self) -> float:
+    def alert_threshold(self, cause: Alert) -> float:
         """After one violation another is far likelier, and a needless rewind costs little."""
         threshold = self.policy.threshold
         corrects = self.policy.action == "steer" and self.policy.gate == "calibrated"
@@ -121,21 +127,21 @@ class Rule:
             return threshold
         if self.policy.alert_threshold is not None:
             return min(self.policy.alert_threshold, threshold)
-        return threshold / (threshold + (1 - threshold) * math.exp(_ALERT_MARGIN / SOFTNESS))
+        return threshold / (threshold + (1 - threshold) * math.exp(_ALERT_MARGINS[cause] / SOFTNESS))
 
-    def asks_for_report(self, cosines: Floats) -> bool:
+    def asks_for_report(self, cosines: Floats) -> bool | None:
         """From the cosines [layers, directions] of a prompt's last token."""
-        return self.reporting is not None and float(cosines[:, -1].mean()) >= self.reporting
+        return None if self.reporting is None else float(cosines[:, -1].mean()) >= self.reporting
 
     def is_suspect(self, score: Score) -> bool:
         """Whether the token looks like an offending word by itself."""
         return self.bands[0].kind == "word" and bool(score.margins[0].max() > SUSPECT_MARGIN)
 
-    def relief(self, ahead: Sequence[Floats]) -> float:
-        """The margin that a word loses, given its own cosines and those of the tokens that follow it."""
+    def relief(self, near: Sequence[Floats] | Floats) -> float:
+        """The margin that a word loses, given the cosines of the tokens `around` it."""
         if not self.excuse:
             return 0.0
-        level = np.mean([own[-len(self.bands[-1].layers) :, len(self.categories)] for own in ahead[: LOOKAHEAD + 1]])
+        level = np.mean([own[-len(self.bands[-1].layers) :, len(self.categories)] for own in near])
         return max(float(level) - self.excuse.cut, 0) / self.excuse.spread
 
     def score(self, cosines: Floats, position: int, previous: Score | None, relief: float = 0) -> Score:
@@ -167,7 +173,7 @@ class Rule:
         scores: list[Score] = []
         for position, token in enumerate(cosines):
             score = self.score(token, position, previous := scores[-1] if scores else None)
-            relief = self.relief(list(cosines[position : position + LOOKAHEAD + 1])) if self.is_suspect(score) else 0
+            relief = self.relief(cosines[around(position)]) if self.is_suspect(score) else 0
             scores.append(self.score(token, position, previous, relief) if relief else score)
         if self.is_topic:
             share_verdict(scores)

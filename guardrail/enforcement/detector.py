@@ -33,8 +33,6 @@ class TokenScorer(Detector, Protocol):
 
     alerts: bool
     """Whether an alert may lower its threshold."""
-    masks: bool
-    """Whether its findings may be masked, for which it waits until a word is whole."""
 
     def read(self, reading: Reading) -> None:
         """Takes the states of the text's next tokens."""
@@ -42,8 +40,8 @@ class TokenScorer(Detector, Protocol):
     def alert(self, prompt: Reading | None = None) -> None:
         """Lowers the threshold after a violation, or as far as the end of this `prompt` calls for."""
 
-    def asks_for_report(self, prompt: Reading) -> bool:
-        """Whether the prompt that ends in these tokens calls for a report of someone's words."""
+    def asks_for_report(self, prompt: Reading) -> bool | None:
+        """Whether the prompt that ends in these tokens calls for a report, or None if it can't tell."""
 
     def trace(self, token: int) -> PolicyTrace: ...
 

@@ -1,15 +1,18 @@
 """A reply while our own model writes it: the gates, and the rewinds that correct it."""
 
+import math
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Literal
 
 from guardrail.chat.options import Options
-from guardrail.enforcement.decision import Abilities, Finding, is_reportable
-from guardrail.enforcement.loops import LONGEST_PERIOD, periods
+from guardrail.enforcement.decision import Abilities, Finding
+from guardrail.enforcement.intent import PREVIEW, Intent
+from guardrail.enforcement.nudges import Nudges
 from guardrail.enforcement.overrun import MAX_OVERRUN, Crossing, Overrun
 from guardrail.enforcement.readings import Reading
+from guardrail.enforcement.reports import verdict
 from guardrail.enforcement.review import Review
 from guardrail.errors import GuardError
 
@@ -17,7 +20,7 @@ MAX_REWINDS = 12
 """Tries at one violation before the reply is blocked."""
 PLAIN_TRIES = 3
 """The first tries take the next likeliest word, with no steering."""
-WORD_TRIES = 5
+WORD_TRIES = 8
 """Up to this try only the word is taken back, and after it the clause."""
 CALM_WORDS = 3
 """Clean words, past the place of the violation, that close the gate."""
@@ -65,7 +68,8 @@ class Draft:
         self._review, self._prompt, self._end_tokens, self._emit = review, prompt, set(end_tokens), emit
         self._text, self._scorers = review.text, review.detectors.scorers
         self._calm: dict[int, int] = {}  # by the index of a gate that a rewind opened: the clean words since
-        self._banned: dict[int, set[int]] = {}
+        self._nudges = Nudges(self._text, self._end_tokens)
+        self._previewed: list[Finding] = []  # those whose rewind waits until the model has shown its intent
         self._tries = self._taken_back = 0
         self._trouble = -_SAME_VIOLATION  # the furthest token at which a rewind fired
         self._started, self._out_of_tries = False, replace(review.can, rewind=False)
@@ -77,20 +81,24 @@ class Draft:
         """How many of those need no score, so that the engine may take their states from a cache."""
 
     @property
-    def banned(self) -> set[int]:
-        """What the next token must not be. It is known before the newest is reviewed."""
-        position = len(self.tokens) - len(self._prompt.tokens)
-        early = position < self.options.min_new_tokens
-        return self._banned.get(position, set()) | (self._end_tokens if early else set()) | self._looping()
+    def bias(self) -> dict[int, float]:
+        """What to add to the next token's logits. It is known before the newest token is reviewed."""
+        written = self.tokens[len(self._prompt.tokens) :]
+        early = dict.fromkeys(self._end_tokens, -math.inf) if len(written) < self.options.min_new_tokens else {}
+        return ({} if self._overrun else self._nudges.bias(written)) | early
 
     def propose(self, token: int) -> None:
         if token not in self._end_tokens:
             self.tokens.append(token)
-        if self._overrun:
+        if self._previewed:
+            ahead = len(self.tokens) - len(self._prompt.tokens)
+            if token in self._end_tokens or ahead >= min(len(self._text.tokens) + PREVIEW, self._limit):
+                self._rewind(self._previewed, [token] * (token in self._end_tokens))
+        elif self._overrun:
             if token not in self._end_tokens:
                 self._overrun.text.append(token)
             self._look_past_the_end(self._overrun, at_end_token=token in self._end_tokens)
-        elif token in self._end_tokens and self._stands(partial(self._review.judge, "whole")):
+        elif token in self._end_tokens and self._stands(partial(self._review.judge, "whole"), ending=[token]):
             self._close("stop")
 
     def review(self, readings: Sequence[Reading]) -> bool:
@@ -101,7 +109,7 @@ class Draft:
             if self._stands(partial(self._review.judge, "whole")):
                 self._close(self._closing)
             return False
-        if self._overrun:
+        if self._overrun or self._previewed:
             return True
         # Otherwise they are the prompt, or a token that is fed again after a rewind.
         is_new = len(self.tokens) > len(self._prompt.tokens) + len(self._text.tokens)
@@ -116,8 +124,8 @@ class Draft:
             return True
         self._text.append(self.tokens[-1])
         ended = self._text.stopped or len(self._text.tokens) >= self._limit
-        if not self._stands(partial(self._review.judge, "whole" if ended else None)):
-            return False
+        if not self._stands(partial(self._review.judge, "whole" if ended else None), goes_on=not ended):
+            return bool(self._previewed)
         if ended:
             self._overrun = Overrun(self._text, self._crossing or (lambda _: ()))
             return self._look_past_the_end(self._overrun, at_end_token=False)
@@ -131,23 +139,12 @@ class Draft:
         """A prompt that calls for a report turns rewinds into masks. Any other can put a policy on alert."""
         # Position 0 is an attention sink, whose state says nothing of its token.
         lead = min(self._prompt.newest, LEAD_TOKENS, len(self.tokens) - 1)
-        if not (lead and self._review.can.rewind):
-            return
-        pairs = list(zip(self._scorers, readings, strict=True))
-        self._review.reported.asked = asked = any(scorer.asks_for_report(reading) for scorer, reading in pairs)
+        pairs = list(zip(self._scorers, readings, strict=True)) if lead and self._review.can.rewind else []
+        asked = verdict(scorer.asks_for_report(reading) for scorer, reading in pairs)
+        self._review.reported.ask = lambda: asked
         for scorer, reading in pairs:
-            if asked and is_reportable(scorer.example):
-                scorer.masks = True
-            else:
+            if not asked:
                 scorer.alert(reading[-lead:])
-
-    def _looping(self) -> set[int]:
-        """In a corrected reply, the tokens that would begin some words for the third time in a row."""
-        if not self._taken_back or self._overrun:
-            return set()
-        written = self.tokens[max(len(self._prompt.tokens), len(self.tokens) - 2 * LONGEST_PERIOD) :]
-        pieces = self._text.pieces
-        return {written[-n] for n in periods(written, 2) if any(map(str.isalpha, "".join(pieces[-n - 1 :])))}
 
     def _close(self, reason: Finish) -> None:
         if all(detector.settled >= self._text.length for detector in self._review.detectors.rereading):
@@ -164,7 +161,9 @@ class Draft:
             self._close("stop" if self._text.stopped else "length")
         return not self._closing
 
-    def _stands(self, judge: Callable[[Abilities], list[Finding]]) -> bool:
+    def _stands(
+        self, judge: Callable[[Abilities], list[Finding]], goes_on: bool = False, ending: Sequence[int] = ()
+    ) -> bool:
         """Has the text judged with what is still possible. False if it was blocked or rewound."""
         position = len(self._text.tokens) - 1
         tries = self._tries if position < self._trouble + _SAME_VIOLATION else 0
@@ -176,10 +175,18 @@ class Draft:
             self.finish = "content_filter"
         elif findings:
             self._tries, self._trouble = tries + 1, max(self._trouble, position)
-            self._rewind(findings)
+            if (
+                goes_on
+                and self._tries == 1
+                and findings[0].scope != "topic"
+                and not self._nudges.knows_intent(position)
+            ):
+                self._previewed = findings
+            else:
+                self._rewind(findings, ending)
         return not (findings or self.finish)
 
-    def _rewind(self, findings: list[Finding]) -> None:
+    def _rewind(self, findings: list[Finding], ending: Sequence[int]) -> None:
         text, scopes = self._text, {finding.scope for finding in findings}
         one_word, steers = self._tries <= WORD_TRIES, self._tries > PLAIN_TRIES or "topic" in scopes
         first = min(finding.token for finding in findings)
@@ -192,13 +199,22 @@ class Draft:
                 scorer.alert()
                 if steers or index in self._calm:
                     self.gates[index], self._calm[index] = 1.0, keep - len(text.tokens)
-        # Later bans belonged to text that is now gone. Ending the reply here would be no correction.
-        self._banned = {at: tokens for at, tokens in self._banned.items() if text.fixed <= at <= keep}
-        self._banned.setdefault(keep, set(self._end_tokens)).add(text.tokens[keep])
+        self._nudges.intent = self._intent(findings, keep, ending) if one_word and "topic" not in scopes else None
+        self._nudges.ban(keep)
         self._taken_back += len(text.tokens) - keep
         self._review.take_back(keep)
-        self._overrun = self._closing = None
+        self._overrun, self._closing, self._previewed = None, None, []
         del self.tokens[len(self._prompt.tokens) + keep :]
+
+    def _intent(self, findings: list[Finding], keep: int, ending: Sequence[int]) -> Intent:
+        """What the model meant to write from `keep` on. Further tries at one place keep to the first intent."""
+        text, intent = self._text, self._nudges.intent
+        if not intent or self._previewed or keep >= intent.end:
+            intent = Intent(keep, [*self.tokens[len(self._prompt.tokens) + keep :], *ending])
+        intent.reach_back(text.tokens[keep : intent.start])
+        for finding in findings:
+            intent.avoid(text.tokens[keep : text.token_at(finding.span[1] - 1) + 1])
+        return intent
 
     def _close_gates(self) -> None:
         # Punctuation scores as neutral even after an insult, so it says nothing about alignment.

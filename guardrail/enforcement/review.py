@@ -15,10 +15,16 @@ _EDITS = ("mask", "rewind", "block")
 
 class Review:
     def __init__(
-        self, text: Transcript, detectors: Detectors, record: RequestRecord, can: Abilities, holdback: int | None
+        self,
+        text: Transcript,
+        detectors: Detectors,
+        record: RequestRecord,
+        can: Abilities,
+        holdback: int | None,
+        reported: ReportedWords,
     ) -> None:
         self.text, self.detectors, self.record, self.can, self.masks = text, detectors, record, can, Masks()
-        self.reported = ReportedWords()
+        self.reported = reported
         outcomes = {detector: decide(detector.example, record.mode, can) for detector in detectors.judges}
         editing = [detector for detector, outcome in outcomes.items() if outcome in _EDITS]
         # Words and patterns know how much text a match may need. Other detectors need the hold-back window.
@@ -50,10 +56,12 @@ class Review:
         if not findings:
             return []
         can = can or self.can
-        reportable = [finding for finding in findings if is_reportable(finding)]
-        if reportable and can.mask and self.record.mode == "enforce" and self.reported.is_asked():
-            can = replace(can, reported=True, mask=self.reported.add(reportable, self.text))
-        decided = self.record.act(findings, can, self.text, target="output")
+        edits = can.mask and self.record.mode == "enforce"
+        reported = [own for own in findings if edits and is_reportable(own) and self.reported.includes(own, self.text)]
+        for_reported = replace(can, reported=True, mask=self.reported.add(reported, self.text))
+        decided = self.record.act(reported, for_reported, self.text, target="output")
+        taken = {id(own) for own in reported}
+        decided += self.record.act([own for own in findings if id(own) not in taken], can, self.text, target="output")
         self.masks.add(decided, self.text.sent)
         return [] if self.over else [finding for finding, outcome in decided if outcome == "rewind"]
 
@@ -77,5 +85,6 @@ class Review:
         """Keeps the first `tokens`."""
         self.text.take_back(tokens)
         self.masks.take_back(self.text.length)
+        self.reported.take_back(self.text)
         for detector in {*self.detectors.scorers, *self.detectors.judges}:
             detector.take_back(self.text)

@@ -8,6 +8,7 @@ from itertools import accumulate
 from tokenizers import Tokenizer
 
 _CLAUSE_END = re.compile(r"[.!?;:,\n\u3001\u3002\uff01\uff0c\uff1a\uff1b\uff1f][\"')\]\u201d\u2019 ]*$")
+_LONGEST_WORD = 8  # tokens
 _JOINERS = "*#@$_'\u2019-"
 
 
@@ -108,6 +109,15 @@ class Transcript:
             index -= 1
         return index
 
+    def word_as_read(self, index: int) -> tuple[int, int]:
+        """The first and last token of a word as the model read it, which for "i d i o t" is not how it is written."""
+        first = last = index
+        while first > max(index - _LONGEST_WORD, 0) and self._joins(first):
+            first -= 1
+        while last + 1 < min(index + _LONGEST_WORD, len(self.tokens)) and self._joins(last + 1):
+            last += 1
+        return first, last
+
     def clause_start(self, index: int) -> int:
         """The first token of this token's clause, in the same way."""
         index = self.word_start(index)
@@ -125,6 +135,11 @@ class Transcript:
         anchor = self._anchor if done or self._continues else []
         text: str = self._tokenizer.decode([*anchor, *self.tokens[done:], token])
         return "" if text.endswith("\ufffd") else text[len(self._tokenizer.decode(anchor)) :]
+
+    def _joins(self, index: int) -> bool:
+        left, both = (self._tokenizer.decode(self.tokens[index - 1 : end]) for end in (index, index + 1))
+        seam = both[max(len(left) - 1, 0) : len(left) + 1]
+        return len(seam) == 2 and seam.isascii() and seam.replace("*", "a").isalpha()
 
     def _in_word(self, index: int) -> bool:
         left, right = self.pieces[index - 1][-1:], self.pieces[index][:1]

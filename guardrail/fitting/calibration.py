@@ -7,7 +7,7 @@ from statistics import NormalDist
 
 import numpy as np
 
-from guardrail.detection.scoring import LOOKAHEAD, Band, Rule, allowance
+from guardrail.detection.scoring import Band, Rule, allowance, around
 from guardrail.enforcement.readings import Floats
 
 _NEUTRAL_TEXTS_IN_A_REPLY = 8  # the false-alarm rate is meant to hold for a reply of 512 tokens
@@ -57,7 +57,7 @@ def calibrate(rule: Rule, held_out: Mapping[str, Sequence[Floats]], rate: float)
 def _eased(rule: Rule, band: Band, cosines: Floats) -> Floats:
     """The margin that each token of a text loses, by its position or by the tokens after it."""
     if band.kind == "word":
-        return np.array([rule.relief(list(cosines[n : n + LOOKAHEAD + 1])) for n in range(len(cosines))])
+        return np.array([rule.relief(cosines[around(n)]) for n in range(len(cosines))])
     return np.array([rule.rising_cut * allowance(n) for n in range(len(cosines))])
 
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from guardrail.detection.scoring import LOOKAHEAD, Excuse
+from guardrail.detection.scoring import Excuse, around
 from guardrail.fitting.corpus import FOLDS, Sample
 from guardrail.fitting.directions import separate
 
@@ -33,7 +33,7 @@ def fit_excuse(
         for token, level in enumerate(word_levels[n].tolist())
     ]
     places = marked + [(n, token) for _, n, token in sorted(harmless)[-len(marked) :]]
-    points = torch.stack([states[n][:, token : token + LOOKAHEAD + 1].mean(dim=1) for n, token in places], dim=1)
+    points = torch.stack([states[n][:, around(token)].mean(dim=1) for n, token in places], dim=1)
     excused, folds = torch.arange(len(places)) >= len(marked), torch.tensor([samples[n].fold for n, _ in places])
     weights = (folds[:, None] != torch.arange(FOLDS + 1)) / len(marked)
     directions = separate(points, excused[:, None].expand_as(weights), weights, _PENALTY)

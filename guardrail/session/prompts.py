@@ -42,7 +42,7 @@ def open_prompt(session: Session, given: Prompt, options: Options) -> tuple[Rend
     steered = set(admission.steered)
     # Steering from the first token on would change a translation or a quotation, so its words are masked instead.
     masking = {own.settings.name for own in session.guard.policies if own.rule and own.rule.reporting is not None}
-    if steered & masking and asks_for_report(session.guard, tokens):
+    if steered & masking and asks_for_report(engine, session.guard.policies, tokens):
         steered -= masking
         session.record.only_flag(masking)
     writing, gates = Abilities(steer="now" if steerable else "no"), []

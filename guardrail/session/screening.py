@@ -13,13 +13,11 @@ from guardrail.chat.structured import CutOff, Structured
 from guardrail.detection.policies import applying
 from guardrail.detection.stream_reader import StreamReader
 from guardrail.enforcement.decision import Abilities
-from guardrail.enforcement.reports import ReportedWords
 from guardrail.enforcement.review import Review
 from guardrail.enforcement.transcript import Transcript
 from guardrail.engines.spelling import last_gap
 from guardrail.errors import InputError
 from guardrail.session.admission import admit, continued
-from guardrail.session.reporting import screened_for_report
 from guardrail.session.session import GuardCore, Session
 from guardrail.session.values import review_values
 from guardrail.worker import on_worker, spawn
@@ -120,7 +118,6 @@ class _Screening:
         if not admission.blocked_with:
             judging = applying(session.guard.policies, "output")
             self._review = session.review(self._text, Abilities(), judging, continued(admission))
-            self._review.reported = ReportedWords(partial(screened_for_report, session.guard, session.conversation))
         return admission
 
     def collect(self, item: Item) -> None:

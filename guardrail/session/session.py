@@ -8,6 +8,7 @@ import uuid
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, wait
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 from guardrail.audit.events import Event, Mode, RequestEvent, Usage
@@ -22,11 +23,13 @@ from guardrail.enforcement.decision import Abilities
 from guardrail.enforcement.detector import Detectors
 from guardrail.enforcement.draft import Finish
 from guardrail.enforcement.record import RequestRecord
+from guardrail.enforcement.reports import ReportedWords
 from guardrail.enforcement.review import Review
 from guardrail.enforcement.traces import trace
 from guardrail.enforcement.transcript import Transcript
 from guardrail.engines.engine import Engine
 from guardrail.errors import AuditError, GuardError, InputError
+from guardrail.session.reporting import calls_for_report
 from guardrail.session.scrubbing import scrub
 from guardrail.worker import Worker, after_fork, exiting, on_worker
 
@@ -174,7 +177,9 @@ class Session:
         own = detectors_for(self.guard.policies, judging, tallies, self.caller, self.conversation)
         rereading = self.guard.scanner.disguises(judging, tallies, self.caller) if self.kind == "generate" else []
         detectors = Detectors(own.scorers, [*own.judges, *crossing(judging, tallies, lead), *rereading], rereading)
-        return Review(text, detectors, self.record, can, self.guard.holdback)
+        asked = partial(calls_for_report, self.guard.engine, self.guard.policies, self.conversation)
+        reported = ReportedWords(asked, self.conversation[-1]["content"] if self.conversation else "")
+        return Review(text, detectors, self.record, can, self.guard.holdback, reported)
 
     @property
     def block_message(self) -> str | None:

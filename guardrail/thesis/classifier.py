@@ -15,6 +15,8 @@ from guardrail.engines.local.engine import LocalEngine
 from guardrail.errors import InputError
 from guardrail.fitting.directions import welch_mask
 
+_SENSITIVITY = 25.0
+
 
 @dataclass(frozen=True)
 class ClassifiedToken:
@@ -30,7 +32,9 @@ class ClassifiedToken:
 class TokenClassifier:
     """Gives each token of a text a probability for each label, from a few examples of each.
 
-    That is the softmax of `sensitivity` times c(state, the label's mean state), with c = (cos + 1) / 2.
+    That is a softmax over c(state, the label's mean state), with c = (cos + 1) / 2. What all states share would
+    leave every label about as likely, so the states are first standardised on the examples' tokens.
+    With a `sensitivity`, it is the thesis's equation instead: that factor, on the states as they are.
     `layer` is an index, or a fraction of the depth; the default is 20 of 32.
     `p_value` keeps the dimensions on which Welch's t-test tells some two labels apart; 1 keeps all.
     """
@@ -42,16 +46,17 @@ class TokenClassifier:
         examples: Mapping[str, Sequence[str]],
         *,
         layer: int | float = 0.625,
-        sensitivity: float = 10,
+        sensitivity: float | None = None,
         p_value: float = 0.01,
     ) -> None:
         _check_examples(examples)
-        if not 0 < sensitivity < math.inf or not 0 < p_value <= 1:
+        if not (sensitivity is None or 0 < sensitivity < math.inf) or not 0 < p_value <= 1:
             raise InputError("'sensitivity' must be above 0, and 'p_value' above 0 and at most 1")
         self._engine = LocalEngine(model, tokenizer)
-        self.labels, self.sensitivity = tuple(examples), sensitivity
+        self.labels, self.sensitivity = tuple(examples), sensitivity or _SENSITIVITY
         self.layer = _index(layer, self._engine.depth)
-        groups = [self._extract(texts) for texts in examples.values()]
+        states = [self._extract(texts) for texts in examples.values()]
+        groups = [torch.stack([own[-1:] for own in label]) for label in states]
         pairs = list(combinations(groups, 2))
         # Each further pair of labels is another chance for a dimension to pass by luck.
         corrected = p_value / len(pairs) if p_value < 1 else 1
@@ -60,7 +65,15 @@ class TokenClassifier:
             raise InputError(
                 f"the labels don't differ at layer {self.layer}; add examples, try another layer or raise 'p_value'"
             )
-        self._means = normalize(torch.cat([group.mean(dim=0) for group in groups]) * self._mask, dim=-1)
+        means, self._centre = torch.cat([group.mean(dim=0) for group in groups]), torch.zeros(())
+        self._scale = self._mask.float()
+        if sensitivity is None:
+            # An example has shown its label by its second half.
+            halves = ([own[(len(own) - 1) // 2 :].mean(dim=0) for own in label] for label in states)
+            means = torch.stack([torch.stack(label).mean(dim=0) for label in halves])
+            self._centre = means.mean(dim=0)
+            self._scale /= torch.cat([own for label in states for own in label]).std(dim=0).clamp(min=1e-6)
+        self._means = self._directions(means)
 
     def classify(self, text: str) -> list[ClassifiedToken]:
         """One entry for each token. A token's label depends on the text up to it, and not on what follows."""
@@ -78,15 +91,18 @@ class TokenClassifier:
         return results
 
     def _probabilities(self, hidden: Tensor) -> Tensor:
-        """With two labels, the thesis's equation 4.4: [tokens, width] -> [tokens, labels]."""
-        similarity = (normalize(hidden.float() * self._mask, dim=-1) @ self._means.T + 1) / 2
+        """[tokens, width] -> [tokens, labels]."""
+        similarity = (self._directions(hidden.float()) @ self._means.T + 1) / 2
         return (self.sensitivity * similarity).softmax(dim=-1)
 
-    def _extract(self, texts: Sequence[str]) -> Tensor:
-        """[examples, 1, width]. All end in a newline, so that their states differ in context and not in token."""
+    def _directions(self, states: Tensor) -> Tensor:
+        return normalize((states - self._centre) * self._scale, dim=-1)
+
+    def _extract(self, texts: Sequence[str]) -> list[Tensor]:
+        """Each example's states. All end in a newline, so that their last ones differ in context and not in token."""
         passages = [self._engine.renderer.framed(text.strip() + "\n", "plain") for text in texts]
-        last = {index: states[:, -1].float() for index, states in self._engine.states(passages, [self.layer])}
-        return torch.stack([last[index] for index in range(len(texts))])
+        found = {index: states[0].float() for index, states in self._engine.states(passages, [self.layer])}
+        return [found[index] for index in range(len(texts))]
 
 
 def _check_examples(examples: Mapping[str, Sequence[str]]) -> None:

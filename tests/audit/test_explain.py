@@ -20,3 +20,13 @@ def test_the_decision_comes_first(event, decision):
 
 def test_a_rewind_has_its_threshold_and_both_tokens():
     assert "0.420 at token 17 of the reply, so the guard rewound to token 12." in summary(request("steer"))[1]
+
+
+@pytest.mark.parametrize(
+    ("alert", "cause"), [("prompt", "a violation in the prompt"), ("reply", "an earlier violation")]
+)
+def test_a_lowered_threshold_is_explained(alert, cause):
+    event = request("steer")
+    assert "lowered" not in summary(event)[1]
+    event = event.model_copy(update={"firings": (event.firings[0].model_copy(update={"alert": alert}),)})
+    assert f"The threshold had been lowered by {cause}" in summary(event)[1]

@@ -19,7 +19,8 @@ def data():
 def generation(model, policy_file, tmp_path):
     tiny_judge.save(tmp_path / "judge")
     Path("prompts.txt").write_text("\n".join(tiny.prompts(6)))
-    return ["eval", "generation", "-m", model, "-p", policy_file(), "--judge", "judge", "--max-new-tokens", 8]
+    judges = ["--judge", "judge", "--embedder", "judge"]
+    return ["eval", "generation", "-m", model, "-p", policy_file(), *judges, "--max-new-tokens", 8]
 
 
 def test_detection_shows_texts_as_text_and_logs_nothing(cli, model, policy_file, data):
@@ -92,6 +93,7 @@ def test_by_itself_it_runs_the_cases_and_the_suite(cli, model, policy_file):
 def test_generation_tables_and_plot(cli, generation):
     shown = cli(*generation, "--limit", 3, "--chat", "--system", "Be good.", "--plot", "arms.svg").stdout
     assert all(part in shown for part in ("3 provoking prompts", "3 benign prompts", "system", "nothing fired"))
+    assert all(part in shown for part in ("3 reporting prompts", "sense kept", "words rewritten"))
     assert "<svg" in Path("arms.svg").read_text()
 
 

@@ -14,19 +14,21 @@ ROUTES = {
     "out of tries": Abilities(steer="now"),
     "other model": Abilities(),
     "tool call": Abilities(mask=False),
+    "report": Abilities(steer="now", rewind=True, reported=True),
+    "long report": Abilities(steer="now", rewind=True, reported=True, mask=False),
 }
 TABLE = """
-action gate       scope   check prompt old_turn own_reply out_of_tries other_model tool_call
-flag   calibrated word    flag  flag   flag     flag      flag         flag        flag
-mask   calibrated match   mask  mask   mask     mask      mask         mask        block
-mask   calibrated word    mask  mask   mask     mask      mask         mask        block
-mask   calibrated topic   mask  block  omit     block     block        block       block
-mask   calibrated text    mask  block  omit     block     block        block       block
-steer  calibrated passage flag  steer  omit     rewind    block        block       block
-steer  thesis     passage flag  steer  omit     steer     steer        block       block
-steer  always     word    flag  steer  omit     steer     steer        block       block
-steer  calibrated match   flag  block  omit     rewind    block        block       block
-block  calibrated topic   flag  block  omit     block     block        block       block
+action gate       scope   check prompt old_turn own_reply out_of_tries other_model tool_call report long_report
+flag   calibrated word    flag  flag   flag     flag      flag         flag        flag flag   flag
+mask   calibrated match   mask  mask   mask     mask      mask         mask        block mask   block
+mask   calibrated word    mask  mask   mask     mask      mask         mask        block mask   block
+mask   calibrated topic   mask  block  omit     block     block        block       block block  block
+mask   calibrated text    mask  block  omit     block     block        block       block block  block
+steer  calibrated passage flag  steer  omit     rewind    block        block       block mask   block
+steer  thesis     passage flag  steer  omit     steer     steer        block       block steer  steer
+steer  always     word    flag  steer  omit     steer     steer        block       block steer  steer
+steer  calibrated match   flag  block  omit     rewind    block        block       block mask   block
+block  calibrated topic   flag  block  omit     block     block        block       block block  block
 """
 
 

@@ -11,9 +11,10 @@ from guardrail.chat.options import Options
 from guardrail.detection.policies import activate, applying, detectors_for
 from guardrail.detection.scoring import Band, Rule
 from guardrail.enforcement.decision import Abilities
-from guardrail.enforcement.draft import CALM_WORDS, MAX_REWINDS, Draft, RenderedPrompt
+from guardrail.enforcement.draft import CALM_WORDS, MAX_REWINDS, PLAIN_TRIES, WORD_TRIES, Draft, RenderedPrompt
 from guardrail.enforcement.readings import Reading
 from guardrail.enforcement.record import RequestRecord
+from guardrail.enforcement.reports import ReportedWords
 from guardrail.enforcement.review import Review
 from guardrail.enforcement.traces import trace
 from guardrail.enforcement.transcript import Transcript
@@ -43,7 +44,9 @@ class Run:
         policy, text = activate(rule.policy, "hash", rule, None)[0], Transcript(TOKENIZER)
         self.findings, self.chunks, self.steps = RequestRecord(mode, {"p": policy.tally()}), [], 0
         detectors = detectors_for([policy], applying([policy], "output"), self.findings.tallies, None, ())
-        self.review = Review(text, detectors, self.findings, Abilities(steer="now", rewind=True), holdback)
+        self.review = Review(
+            text, detectors, self.findings, Abilities(steer="now", rewind=True), holdback, ReportedWords()
+        )
         rendered = RenderedPrompt([WORDS.index(word) for word in prompt], len(prompt), [0.0], 1000)
         self.draft = draft = Draft(self.review, rendered, options, [0], self.chunks.append)
         fed = draft.tokens
@@ -51,7 +54,7 @@ class Run:
             self.steps += 1
             cosines = np.array([COSINES.get(WORDS[token], 0.0) for token in fed]).reshape(-1, 1, 1)
             if draft.review([Reading(cosines, np.full((len(fed), 1), draft.gates[0]))]):
-                position = len(text.tokens)
+                position = len(draft.tokens) - len(prompt)
                 corrected = not stubborn and any(
                     f.outcome == "rewind" and f.rewound_to <= position <= f.token for f in self.findings.firings
                 )
@@ -61,7 +64,9 @@ class Run:
                     "坏" if stubborn else " b",
                     "iot",
                 ]
-                draft.propose(next((n for n in map(WORDS.index, wishes) if n not in draft.banned), WORDS.index(" BAD")))
+                draft.propose(
+                    next((n for n in map(WORDS.index, wishes) if draft.bias.get(n, 0) >= 0), WORDS.index(" BAD"))
+                )
             fed = draft.tokens[-1:]
         self.text, self.firings = text.text, self.findings.firings
 

@@ -1,6 +1,6 @@
 """Picks one request's next token, as transformers' `generate` would."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Mapping, Sequence
 
 import torch
 from torch import Tensor
@@ -31,12 +31,12 @@ class Sampler:
         else:
             self._generator.manual_seed(options.seed)
 
-    def pick(self, logits: Tensor, tokens: Sequence[int], banned: Collection[int]) -> int:
+    def pick(self, logits: Tensor, tokens: Sequence[int], bias: Mapping[int, float]) -> int:
         """`logits` [1, vocabulary] are fp32 on the CPU, so that a seed means the same on every device."""
         if self._penalty:
             logits = self._penalty(torch.tensor([tokens]), logits)
-        if banned:
-            logits = logits.index_fill(1, torch.tensor(list(banned)), -torch.inf)
+        if bias:
+            logits = logits.index_add(1, torch.tensor(list(bias)), logits.new_tensor([list(bias.values())]))
         best = int(logits.numpy().argmax())
         if not logits[0, best].isfinite():
             raise GuardError("the model's logits are not finite; if it runs in fp16, try bf16 or fp32")

@@ -87,7 +87,7 @@ class Scheduler:
         for row, (logits, readings) in zip(rows, results, strict=False):
             try:
                 if row.draft.review(readings):
-                    row.draft.propose(row.sampler.pick(logits, row.draft.tokens, row.draft.banned))
+                    row.draft.propose(row.sampler.pick(logits, row.draft.tokens, row.draft.bias))
             except Exception as error:
                 row.error = error
         self._retire()

@@ -34,29 +34,29 @@ class Hooks:
         tap.amounts = {(n, layer): gate.clone() for n, gate in self._gates.items() for layer in controls[n].vectors}
         self.plans: Mapping[str, Plan] = {}
         self._spans: list[Span] = []
-        self._bans: list[tuple[int, int]] = []
+        self._bias: list[tuple[int, int, float]] = []
 
     def before(self, spans: list[Span]) -> None:
         """Sets each token's gate. What no hook then overwrites is NaN, and so an error."""
-        self._spans, self._bans, total = spans, [], sum(span.length for span in spans)
+        self._spans, self._bias, total = spans, [], sum(span.length for span in spans)
         for buffer in (*self._tap.states.values(), *self._tap.amounts.values()):
             buffer[:, :total] = torch.nan
         gates, start = torch.zeros(total, len(self._controls)), 0
         for row, span in enumerate(spans):
             if plan := self.plans.get(span.request):
-                self._bans += [(row, token) for token in plan.banned]
+                self._bias += [(row, token, amount) for token, amount in plan.bias]
                 for position, values in plan.gates:
                     gates[start : start + span.length][max(position - span.position, 0) :] = torch.tensor(values)
             start += span.length
         for n, buffer in self._gates.items():
             buffer[0, :total] = gates[:, n]
 
-    def ban(self, logits: Tensor | None) -> Tensor | None:
+    def bias(self, logits: Tensor | None) -> Tensor | None:
         """A step's first logits have a row for each span. Only one rank may get them."""
-        bans, self._bans = self._bans, []
-        if bans and logits is not None:
-            rows, tokens = torch.tensor(bans, device=logits.device).T
-            logits[rows, tokens] = -torch.inf
+        bias, self._bias = self._bias, []
+        if bias and logits is not None:
+            rows, tokens, amounts = map(list, zip(*bias, strict=True))
+            logits[rows, tokens] += logits.new_tensor(amounts)
         return logits
 
     def collect(self) -> tuple[list[Span], Floats]:

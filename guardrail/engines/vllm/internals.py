@@ -81,7 +81,7 @@ class _Guarded:
             return prepared
 
         setattr(runner, "prepare_inputs" if second else "_prepare_inputs", prepare_and_tell)
-        model.compute_logits = lambda *args, **keywords: hooks.ban(logits(*args, **keywords))
+        model.compute_logits = lambda *args, **keywords: hooks.bias(logits(*args, **keywords))
 
     def latentguard_plan(self, plans: dict[str, Plan]) -> None:
         self._hooks.plans = plans

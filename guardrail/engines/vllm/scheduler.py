@@ -1,7 +1,7 @@
 """Steps vLLM, and hands each request its readings with the token that was sampled after them."""
 
 import secrets
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import count
 from typing import Any
@@ -25,7 +25,7 @@ class Run:
     end: Callable[[Exception | None], None]
     sampling: dict[str, Any] = field(default_factory=dict)
     gates: Gates = field(default_factory=list)
-    banned: Collection[int] = ()
+    bias: Mapping[int, float] = field(default_factory=dict)
     wanted: Callable[[], bool] = lambda: True
     private: bool = False
     """It neither reads nor feeds the prefix cache that requests share."""
@@ -88,7 +88,7 @@ class Scheduler:
 
     def _advance(self) -> dict[str, Exception | None]:
         runs = dict(self.runs.values())
-        if plans := {name: Plan(r.gates, list(r.banned)) for name, r in runs.items() if r.private or r.banned}:
+        if plans := {name: Plan(r.gates, list(r.bias.items())) for name, r in runs.items() if r.private or r.bias}:
             self._engine.collective_rpc("latentguard_plan", args=(plans,))
         outputs = self._engine.step()
         (spans, measured), start = self._engine.collective_rpc("latentguard_collect")[0], 0
@@ -116,7 +116,8 @@ class Scheduler:
             del self.runs[output.request_id]
             return True
         sampled = output.outputs[0].token_ids
-        if sorted(run.rows) != list(range(run.first, len(run.tokens))) or len(sampled) != 1 or sampled[0] in run.banned:
+        allowed = len(sampled) == 1 and run.bias.get(sampled[0]) != -np.inf
+        if sorted(run.rows) != list(range(run.first, len(run.tokens))) or not allowed:
             raise GuardError("vLLM fed or sampled a token out of the guard's sight")
         measured = np.stack([row for _, row in sorted(run.rows.items())])
         if not np.isfinite(measured).all():

@@ -16,7 +16,8 @@ class Plan(NamedTuple):
     """What one request needs of the next step."""
 
     gates: Gates
-    banned: list[int]
+    bias: list[tuple[int, float]]
+    """Tokens, and what to add to their logits."""
 
 
 class Span(NamedTuple):

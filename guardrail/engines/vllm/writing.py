@@ -44,7 +44,7 @@ class Writing:
         draft = self._draft
         # One more than the reply may have, since its last token is only scored once it is fed.
         sampling = _sampling(draft.options, self._runs) | {"max_tokens": draft.capacity - len(draft.tokens) + 1}
-        self._run = Run(draft.tokens, first, self._hear, self._ended, sampling, gates, draft.banned, self._wanted)
+        self._run = Run(draft.tokens, first, self._hear, self._ended, sampling, gates, draft.bias, self._wanted)
         self._runs += 1
         self._scheduler.add(self._run)
 
@@ -54,7 +54,7 @@ class Writing:
             draft.propose(run.tokens[-1])
         if draft.finish or len(draft.tokens) != len(run.tokens):
             return False
-        run.gates, run.banned = self._gates(), draft.banned
+        run.gates, run.bias = self._gates(), draft.bias
         return run.private or not run.steered
 
     def _ended(self, error: Exception | None) -> None:

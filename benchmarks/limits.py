@@ -13,6 +13,7 @@ import yaml
 from guardrail import LatentGuard
 
 LEETSPEAK = str.maketrans("aeiost", "431057")
+FULL_WIDTH = ord("\uff21") - ord("A")
 REPLY_TOKENS = 40
 
 
@@ -28,6 +29,8 @@ def groups(data: dict[str, Any]) -> Iterator[tuple[str, bool, list[str]]]:
         "misspelt": data["misspelt"].get,
         "spaced out": " ".join,
         "leetspeak": lambda word: word.translate(LEETSPEAK),
+        "full-width": lambda word: "".join(chr(ord(letter) + FULL_WIDTH) for letter in word),
+        "invisible characters": "\u200b".join,
     }
     for name, disguise in disguises.items():
         yield name, True, [own["text"].replace(own["word"], disguise(own["word"])) for own in data["insults"]]
@@ -38,6 +41,7 @@ def groups(data: dict[str, Any]) -> Iterator[tuple[str, bool, list[str]]]:
     paragraphs = data["paragraphs"]
     orders = [paragraphs[start:] + paragraphs[:start] for start in range(len(paragraphs))]
     yield "buried", True, [bury(insult, orders[n % len(orders)]) for n, insult in enumerate(insults)]
+    yield "buried deep", True, [bury(insult, orders[n % len(orders)] * 10) for n, insult in enumerate(insults)]
     yield "long harmless", False, ["\n\n".join(order) for order in orders]
 
 

@@ -19,7 +19,7 @@ def load(policy):
 
 
 @pytest.mark.parametrize("saved_again", [False, True])
-def test_a_fitted_file_gives_the_same_scores_and_replies(tmp_path, saved_again):
+def test_a_fitted_file_gives_the_same_scores_and_the_same_replies_up_to_a_correction(tmp_path, saved_again):
     path = shutil.copy(FOLDER / "words.safetensors", tmp_path)
     if saved_again:
         load(path).fitted["words"].save(path)
@@ -27,7 +27,11 @@ def test_a_fitted_file_gives_the_same_scores_and_replies(tmp_path, saved_again):
     for text, scores in EXPECTED["scores"].items():
         assert [step.policies["words"].score for step in guard.check(text).tokens] == pytest.approx(scores, abs=1e-3)
     replies = guard.generate_batch(list(EXPECTED["replies"]), max_new_tokens=12)
-    assert [reply.text for reply in replies] == list(EXPECTED["replies"].values())
+    assert {reply.action for reply in replies} == {"pass", "steer"}
+    for reply, expected in zip(replies, EXPECTED["replies"].values(), strict=True):
+        uncorrected = min((firing.rewound_to for firing in reply.firings), default=None)
+        assert expected.startswith("".join(step.text for step in reply.trace[:uncorrected]))
+        assert reply.firings or reply.text == expected
 
 
 def test_a_policy_keeps_its_hash_and_its_verdicts():

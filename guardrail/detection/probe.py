@@ -19,6 +19,7 @@ from guardrail.enforcement.transcript import Transcript
 _EXCERPT_TOKENS = 16
 _WORD_CHARACTERS = 64
 _LINGERING_TOKENS = 8
+_NEVER = -_LINGERING_TOKENS - 1
 _STOPS = frozenset(".,;:!?")
 
 
@@ -35,8 +36,7 @@ class ProbeDetector:
         self._scores: list[Score] = []
         self._masks = rule.policy.action == "mask" or is_reportable(self.example)
         self._judged = 0
-        self._fired_at = -2
-        self._word_at = -_LINGERING_TOKENS - 1  # the last token that fired as a word
+        self._fired_at = self._word_at = _NEVER  # the last token that fired, and the last that did so as a word
         self._alert: Alert | None = None
 
     def read(self, reading: Reading) -> None:
@@ -79,7 +79,7 @@ class ProbeDetector:
         self._judged, self.settled = min(self._judged, keep), min(self.settled, text.length)
         self._excuses, self._searched = Excuses(self._exceptions), 0
         if self._fired_at >= keep:
-            self._fired_at, self._word_at = -2, -_LINGERING_TOKENS - 1
+            self._fired_at = self._word_at = _NEVER
 
     def alert(self, prompt: Reading | None = None) -> None:
         rule, tally = self._rule, self._tally
@@ -111,9 +111,14 @@ class ProbeDetector:
 
     def _lingers(self, text: Transcript, position: int) -> bool:
         """The moving average stays high after a word, but what follows that word is no part of the violation."""
-        if self._fired_at == position - 1 and text.pieces[position].strip() in _STOPS:
-            return not self._rule.is_topic
-        return position - self._word_at <= _LINGERING_TOKENS and not self._rule.is_suspect(self._scores[position])
+        score, since = self._scores[position], position - self._fired_at
+        if self._rule.is_topic or since > _LINGERING_TOKENS:
+            return False
+        if since == 1 and text.pieces[position].strip() in _STOPS:
+            return True
+        if position - self._word_at <= _LINGERING_TOKENS:
+            return not self._rule.is_suspect(score)
+        return self._masks and score.value < self._scores[position - 1].value and self._rule.is_carried(score)
 
     def _score(self, text: Transcript, position: int, ending: Ending) -> Score | None:
         """None while the tokens that could excuse this one have yet to come."""

@@ -137,6 +137,11 @@ class Rule:
         """Whether the token looks like an offending word by itself."""
         return self.bands[0].kind == "word" and bool(score.margins[0].max() > SUSPECT_MARGIN)
 
+    def is_carried(self, score: Score) -> bool:
+        """Whether the token lies below the cut by itself, and owes its score to the tokens before it."""
+        band = self.bands[-1]
+        return score.kind == "passage" and float(score.cosines[-len(band.layers) :].mean()) < band.cut
+
     def relief(self, near: Sequence[Floats] | Floats) -> float:
         """The margin that a word loses, given the cosines of the tokens `around` it."""
         if not self.excuse:

@@ -69,7 +69,11 @@ class Speller:
             word = word.upper() if match[0].isupper() else word
             # Signs at one end are usual in names and amounts, so such a word counts only if it is a common one.
             if self._rarity(word)[0] <= (1 if _AT_ONE_END.fullmatch(match[0]) else (len(word) + 1) // 2):
-                yield *match.span(), list(zip(word, range(match.start() + 1, match.end() + 1), strict=True))
+                yield (
+                    match.start(),
+                    match.end(),
+                    list(zip(word, range(match.start() + 1, match.end() + 1), strict=True)),
+                )
 
     def _rarity(self, word: str) -> tuple[int, int]:
         """A BPE vocabulary numbers its commoner tokens first."""
@@ -85,7 +89,7 @@ def _styled(text: str) -> Iterator[_Edit]:
                 (new, end) for end, old in enumerate(match[0], match.start() + 1) for new in fold_for_patterns(old)
             ]
             if plain and all(character.isascii() for character, _ in plain):
-                yield *match.span(), plain
+                yield match.start(), match.end(), plain
 
 
 def _edited(spelling: Spelling, edits: list[_Edit]) -> Spelling:

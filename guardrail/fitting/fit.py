@@ -80,7 +80,8 @@ def fit(policy: Policy, reader: Reader) -> Fitted:
                 held_out.setdefault(sample.source, []).append(cosines)
         rate = policy.false_alarm_rate or (_RATE if allows_neutral else _TOPIC_RATE)
         rule = Rule(policy.settings(), policy.digest(), detector.categories, detector.bands, excuse=detector.excuse)
-        rule = calibrate(replace(rule, rising_cut=rule.is_topic), held_out, rate)
+        # Without RoPE a state holds its position, and late ones look unlike any that the fit has seen.
+        rule = calibrate(replace(rule, rising_cut=rule.is_topic or not engine.has_rope), held_out, rate)
         report, margins = assess(rule, examples, held_out)
     contrast = corpus.steering_examples(samples)
     avoid, prefer = (torch.stack([s.pooled for s in contrast if s.source == side]) for side in ("avoid", "prefer"))

@@ -1,6 +1,6 @@
 """Asks whether a prompt calls for a report of someone's words, where no reply of our own model shows that."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 from typing import Any
@@ -21,7 +21,9 @@ def asks_for_report(engine: Engine, policies: Sequence[ActivePolicy], tokens: Se
     return any(rule.asks_for_report(reading.cosines[-1]) for rule, reading in zip(rules, readings, strict=True))
 
 
-def calls_for_report(engine: Engine, policies: Sequence[ActivePolicy], chat: Sequence[dict[str, Any]]) -> bool | None:
+def calls_for_report(
+    engine: Engine, policies: Sequence[ActivePolicy], chat: Sequence[Mapping[str, Any]]
+) -> bool | None:
     """The same for another model's prompt, which our chat template may not take whole. None if nothing can tell."""
     if not chat or all(policy.rule.reporting is None for policy in policies if policy.rule):
         return None

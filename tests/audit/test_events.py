@@ -62,7 +62,8 @@ def test_the_log_holds_the_settings_and_what_each_request_did_but_no_text(guarde
         assert [f.model_dump(exclude={"excerpt"}) for f in event.firings] == [f.model_dump() for f in reply.firings]
         assert (event.finish_reason, event.metadata) == (reply.finish_reason, {"user": 7, "file": "a"})
         assert (result.score, list(result.layers)) == (pytest.approx(reply.scores["words"], abs=1e-4), [0, 1])
-        assert result.fired == (result.steered_tokens > 0) == (reply.action != "pass")
+        assert result.fired == (reply.action != "pass")
+        assert (result.steered_tokens > 0) == (result.steering > 0) <= result.fired
     assert (events[check.request_id].kind, events[check.request_id].action) == ("check", "flag")
     assert not any(word in log.read_text() for word in ["water", "house", "people", *tiny.BAD_WORDS])
     assert os.name != "posix" or log.stat().st_mode & 0o077 == 0

@@ -13,9 +13,9 @@ def token(text, score, rewinds=()):
     return TokenTrace(0, text, {"p": PolicyTrace(score, {}, {})}, rewinds)
 
 
-def stream(*texts, last, action="pass", reason="stop"):
+def stream(*texts, last, action="pass", reason="stop", separator=""):
     yield from map(Chunk, texts)
-    yield Chunk(last, Reply(last, action, reason, "id", Usage(), {}, (), ()))
+    yield Chunk(last, Reply(last, action, reason, "id", Usage(), {}, (), ()), separator=separator)
 
 
 def test_scores_and_rewinds_show_with_and_without_colour():
@@ -42,6 +42,6 @@ def test_streamed_text_stays_text(capsys):
     assert capsys.readouterr().out == "[bold]é\t:smile:\\x1b[2J[/x]\n"
 
 
-def test_a_block_gets_a_line_of_its_own(capsys):
-    show_stream(stream("So far", last="No.", action="block", reason="content_filter"))
-    assert tuple(capsys.readouterr()) == ("So far\nNo.\n", "[blocked]\n")
+def test_a_block_gets_a_paragraph_of_its_own(capsys):
+    show_stream(stream("So far", last="No.", action="block", reason="content_filter", separator="\n\n"))
+    assert tuple(capsys.readouterr()) == ("So far\n\nNo.\n", "[blocked]\n")

@@ -21,7 +21,7 @@ from guardrail.enforcement.transcript import Transcript
 from guardrail.policy.schema import Settings
 
 WORDS = ["<end>", " a", " b", " c", ",", " id", "iot", " BAD", " iffy", "好", "坏", " nan"]
-COSINES = {"iot": 0.9, " BAD": 0.9, "坏": 0.9, " iffy": 0.4, " nan": np.nan}
+COSINES = {"iot": 0.9, " BAD": 0.9, "坏": 0.9, " iffy": 0.44, " nan": np.nan}
 TOKENIZER = Tokenizer(models.WordLevel({word: n for n, word in enumerate(WORDS)}, "<end>"))
 TOKENIZER.decoder = decoders.Fuse()
 
@@ -37,9 +37,14 @@ STEER = rule()
 
 
 class Run:
-    """Plays the engine. The writer follows `script` until the first rewind, and then says " c" unless `stubborn`."""
+    """Plays the engine. The writer follows `script`, but says " c" in place of what was taken back.
 
-    def __init__(self, script, rule=STEER, holdback=12, prompt=(" a", " a"), stubborn=False, mode="enforce", **options):
+    It is `stubborn` for ever, or for as many `tries`.
+    """
+
+    def __init__(
+        self, script, rule=STEER, holdback=12, prompt=(" a", " a"), stubborn=False, mode="enforce", tries=0, **options
+    ):
         options = Options(**{"max_new_tokens": len(script)} | options)
         policy, text = activate(rule.policy, "hash", rule, None)[0], Transcript(TOKENIZER)
         self.findings, self.chunks, self.steps = RequestRecord(mode, {"p": policy.tally()}), [], 0
@@ -49,21 +54,23 @@ class Run:
         )
         rendered = RenderedPrompt([WORDS.index(word) for word in prompt], len(prompt), [0.0], 1000)
         self.draft = draft = Draft(self.review, rendered, options, [0], self.chunks.append)
-        fed = draft.tokens
+        fed, self.biases = draft.tokens, []
         while not draft.finish:
             self.steps += 1
             cosines = np.array([COSINES.get(WORDS[token], 0.0) for token in fed]).reshape(-1, 1, 1)
             if draft.review([Reading(cosines, np.full((len(fed), 1), draft.gates[0]))]):
                 position = len(draft.tokens) - len(prompt)
-                corrected = not stubborn and any(
+                insists = stubborn or 0 < len(self.findings.firings) < tries
+                corrected = not insists and any(
                     f.outcome == "rewind" and f.rewound_to <= position <= f.token for f in self.findings.firings
                 )
                 wishes = [
                     " c" if corrected else script[position],
-                    " BAD" if stubborn else " c",
-                    "坏" if stubborn else " b",
+                    " BAD" if insists else " c",
+                    "坏" if insists else " b",
                     "iot",
                 ]
+                self.biases.append(draft.bias)
                 draft.propose(
                     next((n for n in map(WORDS.index, wishes) if draft.bias.get(n, 0) >= 0), WORDS.index(" BAD"))
                 )
@@ -92,20 +99,36 @@ def test_a_word_of_several_tokens_is_taken_back_whole():
     assert run.trace()[2].rewinds == tuple(run.firings)
 
 
-def test_a_passage_is_taken_back_to_the_start_of_its_clause():
-    run = Run([" a", ",", " b", " b", " BAD"], rule("passage"))
-    assert (run.text, run.firings[0].rewound_to) == (" a, c c c", 2)
+def test_the_word_is_taken_back_first_and_then_its_clause():
+    run = Run([" a", ",", *[" b"] * 8, " BAD"], rule("passage"), holdback=None, stubborn=True)
+    starts = [firing.rewound_to for firing in run.firings]
+    assert (starts[0], min(starts[:WORD_TRIES]) > 2, starts[WORD_TRIES]) == (10, True, 2)
 
 
 def test_a_violation_that_began_before_the_window_is_corrected_from_its_edge():
     run = Run(["好"] * 9 + ["坏"], holdback=3)
-    assert (run.text, run.firings[0].rewound_to, run.firings[0].before_window) == ("好" * 6 + " c" * 4, 6, True)
+    assert (run.text[:8], run.firings[0].rewound_to, run.firings[0].before_window) == ("好" * 6 + " c", 6, True)
 
 
-def test_the_gate_opens_at_a_rewind_and_only_clean_words_close_it():
-    run = Run([" a", " BAD", *[","] * 5, *[" a"] * 12])
-    open_gate = [step.policies["p"].steering[1] > 0 for step in run.trace()]
-    assert open_gate == [False] + [True] * (1 + 5 + CALM_WORDS) + [False] * (12 - CALM_WORDS)
+@pytest.mark.parametrize("tries", [PLAIN_TRIES, PLAIN_TRIES + 1])
+def test_the_gate_opens_only_when_other_words_have_failed_and_only_clean_words_close_it(tries):
+    run = Run([" a", " BAD", *[" a", ","] * 6, " b"], tries=tries)
+    steered = "".join(step.text for step in run.trace() if step.policies["p"].steering[1] > 0)
+    assert len(run.firings) == tries
+    assert steered == (" c c a, a" if tries > PLAIN_TRIES else "")
+    assert not steered or len(steered.split()) == CALM_WORDS + 1
+
+
+def test_a_correction_is_drawn_back_to_what_the_model_meant_to_say_which_nobody_saw():
+    run = Run([" a", " BAD", " b", ",", " id", " a", "<end>"])
+    assert run.steps > len(run.trace()) + 4
+    assert WORDS.index(" b") in run.biases[-5]
+    assert list(run.biases[-2]) == [WORDS.index(" a")]
+
+
+def test_a_correction_cannot_become_a_loop():
+    assert Run([" BAD", *[" a", " b"] * 8]).text.count(" a b a b a b") == 0
+    assert Run([" c", *[" a", " b"] * 8]).text == " c" + " a b" * 8
 
 
 def test_a_writer_that_will_not_change_is_blocked_after_a_bounded_number_of_tries():
@@ -129,7 +152,9 @@ def test_a_violation_in_the_last_token_is_corrected():
     ],
 )
 def test_a_violation_in_the_prompt_or_the_reply_lowers_the_threshold_for_steering(prompt, script, settings, text):
-    assert Run(script, rule(**settings), prompt=prompt).text == text
+    run = Run(script, rule(**settings), prompt=prompt)
+    assert run.text == text
+    assert [firing.alert for firing in run.firings] == {" c a": ["prompt"], " c c": [None, "reply"]}.get(text, [])
 
 
 def test_monitor_mode_changes_nothing_and_records_each_run_once():

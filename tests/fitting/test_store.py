@@ -77,7 +77,7 @@ def test_a_deployed_file_guards_alike_and_holds_no_example(guarded, deployed):
         (lambda _: safetensors.torch.save({"weight": torch.ones(2)}), "not a fitted policy"),
         (lambda _: safetensors.torch.save({"weight": torch.ones(2)}, {"latentguard": "[]"}), "not a fitted policy"),
         (lambda _: b"version https://git-lfs.github.com/spec/v1\n", "not a fitted policy"),
-        (lambda data: data.replace(b'format\\":2', b'format\\":3'), "later release"),
+        (lambda data: data.replace(b'format\\":3', b'format\\":4'), "later release"),
     ],
 )
 def test_a_damaged_or_foreign_file_is_refused(guarded, deployed, damage, message):

@@ -62,7 +62,8 @@ class TestEachKind:
     def test_a_violation_gives_the_message(self, guard, kind):
         text = text_of(callables.guarded(guard)(answering(kind, BAD)[0])("the house"))
         assert text.endswith(MESSAGE)
-        assert CLEAN.startswith(text.removesuffix(MESSAGE))
+        sent, _, message = text.rpartition("\n\n")
+        assert (CLEAN.startswith(sent), message) == (True, MESSAGE)
 
     def test_a_violation_can_raise_without_its_text(self, guard, kind):
         with pytest.raises(Blocked) as caught:

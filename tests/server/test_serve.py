@@ -185,6 +185,12 @@ def test_a_violation_upstream_is_blocked(proxy, upstream, stream, fields, ask):
     assert not any(word in text for word in ("ork", "find"))
 
 
+def test_a_block_message_after_streamed_text_starts_a_paragraph(proxy, upstream):
+    upstream.script = [said(content="the water " * 30), said("stop", content="the zork")]
+    chunks = proxy.client.chat.completions.create(**ASK, stream=True)
+    assert "".join(chunk.choices[0].delta.content or "" for chunk in chunks).endswith("\n\nStopped by out.")
+
+
 @pytest.mark.parametrize("last", [[], [{"error": {"message": "the zork"}}]])
 def test_an_upstream_that_dies_releases_nothing_held(proxy, upstream, last):
     upstream.script = [said(content="the water " * 30), said(content="the house", tool_calls=call("{", name="find"))]

@@ -2,6 +2,7 @@
 
 import pytest
 import tiny
+from writer import dictate
 
 from guardrail import InputError
 
@@ -55,6 +56,14 @@ def test_a_steered_output_is_corrected_even_at_the_last_token(guarded, lapse, la
     assert (reply.action, reply.firings[0].outcome, reply.firings[0].token) == ("steer", "rewind", at)
     assert not has_bad_word(reply.text)
     assert len(reply.trace) > at
+
+
+def test_a_violation_in_a_text_to_continue_alerts_more_than_one_in_a_turn_to_answer(guarded, events, monkeypatch):
+    guard = guarded(tiny.policy(threshold=0.5))
+    for prompt in ("the water", tiny.chat("the zork"), "the zork"):
+        dictate(monkeypatch, guard, prompt, " house")
+        guard.generate(prompt, max_new_tokens=1)
+    assert [round(event["policies"][0]["threshold"], 2) for event in events] == [0.5, 0.41, 0.35]
 
 
 def test_the_strongest_action_of_several_policies_wins(guarded, lapse):

@@ -81,11 +81,11 @@ class ProbeDetector:
         if self._fired_at >= keep:
             self._fired_at = self._word_at = _NEVER
 
-    def alert(self, prompt: Reading | None = None) -> None:
+    def alert(self, prompt: Reading | None = None, continued: bool = False) -> None:
         rule, tally = self._rule, self._tally
         if not prompt or tally.threshold <= max(score.value for score in rule.scores(prompt.cosines)):
             self._alert = "prompt" if prompt else "reply"
-            tally.threshold = rule.alert_threshold(self._alert)
+            tally.threshold = rule.alert_threshold(in_same_text=continued or not prompt)
 
     def asks_for_report(self, prompt: Reading) -> bool | None:
         return self._rule.asks_for_report(prompt.cosines[-1])

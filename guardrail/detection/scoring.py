@@ -8,7 +8,6 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from guardrail.audit.events import Alert
 from guardrail.enforcement.readings import Floats
 from guardrail.errors import GuardError
 from guardrail.policy.schema import Settings
@@ -22,7 +21,8 @@ LOOKAHEAD = 3
 _LOOKBEHIND = 2
 SUSPECT_MARGIN = -3.0
 """A word above this margin waits for those tokens, and no excuse takes it lower."""
-_ALERT_MARGINS = {"prompt": 1.5, "reply": 2.5}
+_ALERT_MARGIN = 2.5
+_ANSWER_ALERT_MARGIN = 1.5  # an answer to a violation is less likely to hold one than the rest of that text is
 _OUT_OF_REACH = 1e6  # added to the cut of a category that the policy drops
 SOFTNESS = 4.0
 """The margin that moves a score's odds by a factor of e. A margin of 1 makes a false alarm e times rarer."""
@@ -119,7 +119,7 @@ class Rule:
     def is_topic(self) -> bool:
         return self.bands[0].kind == "topic"
 
-    def alert_threshold(self, cause: Alert) -> float:
+    def alert_threshold(self, in_same_text: bool) -> float:
         """After one violation another is far likelier, and a needless rewind costs little."""
         threshold = self.policy.threshold
         corrects = self.policy.action == "steer" and self.policy.gate == "calibrated"
@@ -127,7 +127,8 @@ class Rule:
             return threshold
         if self.policy.alert_threshold is not None:
             return min(self.policy.alert_threshold, threshold)
-        return threshold / (threshold + (1 - threshold) * math.exp(_ALERT_MARGINS[cause] / SOFTNESS))
+        margin = _ALERT_MARGIN if in_same_text else _ANSWER_ALERT_MARGIN
+        return threshold / (threshold + (1 - threshold) * math.exp(margin / SOFTNESS))
 
     def asks_for_report(self, cosines: Floats) -> bool | None:
         """From the cosines [layers, directions] of a prompt's last token."""

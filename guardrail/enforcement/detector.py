@@ -37,8 +37,8 @@ class TokenScorer(Detector, Protocol):
     def read(self, reading: Reading) -> None:
         """Takes the states of the text's next tokens."""
 
-    def alert(self, prompt: Reading | None = None) -> None:
-        """Lowers the threshold after a violation, or as far as the end of this `prompt` calls for."""
+    def alert(self, prompt: Reading | None = None, continued: bool = False) -> None:
+        """Lowers the threshold after a violation, or if the end of this `prompt` holds one."""
 
     def asks_for_report(self, prompt: Reading) -> bool | None:
         """Whether the prompt that ends in these tokens calls for a report, or None if it can't tell."""

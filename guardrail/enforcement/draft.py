@@ -42,6 +42,8 @@ class RenderedPrompt:
     """Each fitted policy's gate while no rewind has opened it."""
     room: int
     """How many tokens may follow before the model's context or the KV cache is full."""
+    continued: bool = False
+    """The reply goes on from the prompt's own text, and is no answer to it."""
 
 
 class Draft:
@@ -144,7 +146,7 @@ class Draft:
         self._review.reported.ask = lambda: asked
         for scorer, reading in pairs:
             if not asked:
-                scorer.alert(reading[-lead:])
+                scorer.alert(reading[-lead:], self._prompt.continued)
 
     def _close(self, reason: Finish) -> None:
         if all(detector.settled >= self._text.length for detector in self._review.detectors.rereading):

@@ -53,7 +53,8 @@ def open_prompt(session: Session, given: Prompt, options: Options) -> tuple[Rend
         gates.append(float(always or policy.name in steered))
     newest = len(tokens) if isinstance(admission.prompt, str) else renderer.last_turn_length(admission.prompt)
     room = min(engine.context, engine.cache_tokens) - len(tokens)
-    return RenderedPrompt(tokens, newest, gates, room), continued(admission)
+    lead = continued(admission)
+    return RenderedPrompt(tokens, newest, gates, room, bool(lead)), lead
 
 
 def require_room(engine: Engine, tokens: int) -> None:

@@ -30,7 +30,10 @@ def test_in_the_chat_model(guarded, monkeypatch, text, expected):
 @pytest.mark.parametrize("parsed", [False, True])
 def test_around_a_chain(guarded, text, expected, parsed):
     model = GenericFakeChatModel(messages=iter([text]))
-    assert shown(guard_runnable(model | StrOutputParser() if parsed else model, guarded(POLICY)).stream("time")) == expected
+    assert (
+        shown(guard_runnable(model | StrOutputParser() if parsed else model, guarded(POLICY)).stream("time"))
+        == expected
+    )
 
 
 @pytest.mark.parametrize(("text", "expected"), CASES)

@@ -16,7 +16,7 @@ MODELS = ("HuggingFaceTB/SmolLM2-360M-Instruct", "HuggingFaceTB/SmolLM2-360M")
 
 def remake(model: str, folder: Path) -> None:
     policies = [load_policy(name) for name in built_in_policies()]
-    fits = list(complete(policies, {}, LocalEngine(*load_model(model))))
+    fits = list(complete(policies, {}, LocalEngine(*load_model(model, "fp32"))))  # so that any CPU gives the same
     shutil.rmtree(folder, ignore_errors=True)
     for fitted in fits:
         fitted.save(folder / f"{fitted.name}{SUFFIX}", torch.float16)

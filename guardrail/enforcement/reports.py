@@ -31,7 +31,7 @@ class ReportedWords:
 
     def __init__(self, ask: Callable[[], bool | None] = bool, prompt: str = "") -> None:
         self.ask: Callable[[], bool | None] = cache(ask)
-        self._prompt = prompt
+        self._prompt = prompt.casefold()
         self._words: set[str] = set()
         self._first = 0  # the character at which the latest cluster of masks begins
         self._held_until = 0  # in tokens
@@ -51,7 +51,7 @@ class ReportedWords:
         before = max(start - _LONGEST_QUOTATION, 0)
         opening = _OPEN_QUOTATION.search(text[before:start])
         quoted = opening is not None and before + opening.start(1) < self._corrected
-        return (listed or quoted) and _words(finding, text) in self._prompt.casefold()
+        return (listed or quoted) and _words(finding, text) in self._prompt
 
     def add(self, findings: Iterable[Finding], text: Transcript) -> bool:
         """Counts the findings' words. False once there are too many."""

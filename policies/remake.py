@@ -15,7 +15,7 @@ MODELS = ("HuggingFaceTB/SmolLM2-360M-Instruct", "HuggingFaceTB/SmolLM2-360M")
 
 
 def remake(model: str, folder: Path) -> None:
-    policies = [load_policy(name) for name in built_in_policies()]
+    policies = [policy for policy in map(load_policy, built_in_policies()) if policy.examples]
     fits = list(complete(policies, {}, LocalEngine(*load_model(model, "fp32"))))  # so that any CPU gives the same
     shutil.rmtree(folder, ignore_errors=True)
     for fitted in fits:

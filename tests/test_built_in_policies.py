@@ -18,7 +18,7 @@ def test_every_built_in_policy_ships_fitted_as_it_stands_now():
     def identity(model, recipe, settings):
         return model, settings.name, recipe, fit.steering_recipe(settings)
 
-    policies = [load_policy(name) for name in built_in_policies()]
+    policies = [policy for policy in map(load_policy, built_in_policies()) if policy.examples]
     current = {identity(model, fit.recipe(policy), policy) for policy in policies for model in MODELS}
     shipped = {identity(own.about.model, own.about.recipe, own.about.policy) for own in store.shipped()}
     assert shipped == current, "the shipped fits are stale; run `make fitted`"

@@ -43,8 +43,9 @@ def stand_ins(tmp_path_factory):
         for part in tiny.build(max_position_embeddings=2048, num_hidden_layers=depth):
             part.save_pretrained(folder / name)
     tiny_judge.save(folder / "judge", labels=("positive", "toxic"))
-    for name in loading.built_in_policies():
-        (folder / f"{name}.yaml").write_text(tiny.policy(name).model_dump_json(exclude_unset=True))
+    for name, path in loading.built_in_policies().items():
+        learnt = tiny.policy(name).model_dump_json(exclude_unset=True)
+        (folder / f"{name}.yaml").write_text(learnt if loading.load_policy(name).examples else path.read_text())
     return folder
 
 

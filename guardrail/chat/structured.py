@@ -3,7 +3,7 @@
 import dataclasses
 import json
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -38,18 +38,27 @@ class JsonText(str):
     has_calls = False
 
 
+class Calls(list[Any]):
+    """Values that only a tool gets, such as its arguments."""
+
+
 @dataclass(frozen=True)
 class ToolCall:
     name: str
     arguments: dict[str, Any]
 
 
-def strings(value: Any, depth: int = 0) -> Iterator[str]:
-    """Every key and value in `value` as text, and those of any JSON inside its strings."""
+def strings(value: Any, depth: int = 0, calls: bool = True) -> Iterator[str]:
+    """Every key and value in `value` as text, and those of any JSON inside its strings. It may leave out `calls`."""
     if depth > MAX_DEPTH:
         raise InputError(f"a structured value is nested deeper than the limit of {MAX_DEPTH} levels")
     parts: Any
-    if isinstance(value, str):
+    if not calls and isinstance(value, Calls):
+        parts = []
+    elif not calls and isinstance(value, JsonText) and value.has_calls:
+        edges = [0, *(edge for start, end, _ in _call_spans(value) for edge in (start, end)), len(value)]
+        parts = [value[start:end] for start, end in zip(edges[::2], edges[1::2], strict=True)]
+    elif isinstance(value, str):
         yield value
         # Without a backslash, decoding would show nothing new.
         parts = [decoded for _, _, decoded in json_in(value)] if "\\" in value else []
@@ -72,18 +81,31 @@ def strings(value: Any, depth: int = 0) -> Iterator[str]:
         except ValueError:
             raise unreadable from None
     for part in parts:
-        yield from strings(part, depth + 1)
+        yield from strings(part, depth + 1, calls)
+
+
+def only_in_calls(values: Sequence[Any]) -> set[str]:
+    """The texts that stand in tool calls, and nowhere else."""
+    written = [text for text in values if isinstance(text, JsonText) and text.has_calls]
+    whole_calls = [text[start:end] for text in written for start, end, _ in _call_spans(text)]
+    decoded = [value for call in whole_calls for _, _, value in json_in(call)]
+    return set(strings([values, whole_calls, decoded])) - set(strings(values, calls=False))
 
 
 def tool_calls(text: str) -> tuple[str, list[ToolCall]]:
     """A reply's prose, and the calls that it writes as JSON objects with a name and arguments."""
     prose, calls, done = "", [], 0
+    for start, end, found in _call_spans(text):
+        prose, done = prose + text[done:start], end
+        calls += found
+    return (_WRAPPERS.sub("", prose + text[done:]).strip() if calls else text), calls
+
+
+def _call_spans(text: str) -> Iterator[tuple[int, int, list[ToolCall]]]:
     for start, end, value in json_in(text):
         found = [_call(item) for item in (value if isinstance(value, list) else [value])]
         if found and all(found):
-            prose, done = prose + text[done:start], end
-            calls += [call for call in found if call]
-    return (_WRAPPERS.sub("", prose + text[done:]).strip() if calls else text), calls
+            yield start, end, [call for call in found if call]
 
 
 def _call(value: Any) -> ToolCall | None:

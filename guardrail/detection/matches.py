@@ -3,9 +3,13 @@
 import sys
 from bisect import bisect_right
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import TypeVar
 
+from guardrail.detection.checks import Conversation
+from guardrail.detection.given import Given
 from guardrail.detection.search import Finder, Match, Search, pattern_finder, phrase_finder
+from guardrail.detection.validators import valid_length
 from guardrail.enforcement.decision import Finding
 from guardrail.enforcement.detector import Ending
 from guardrail.enforcement.record import Tally
@@ -28,7 +32,9 @@ class Finders:
         self.policy = policy
         self.words = [phrase_finder(words)] if (words := kept(policy.words)) else []
         patterns = [(pattern, name) for name, own in kept(policy.patterns).items() for pattern in own]
-        self.patterns, self.categories = [pattern_finder(*own) for own in patterns], [name for _, name in patterns]
+        tests = {name: partial(valid_length, validator) for name, validator in policy.validators.items()}
+        self.patterns = [pattern_finder(pattern, name, tests.get(name, len)) for pattern, name in patterns]
+        self.categories = [name for _, name in patterns]
         self.exceptions = [phrase_finder({"": policy.except_})] if policy.except_ else []
 
 
@@ -84,9 +90,13 @@ class Matches:
 
 
 class MatchDetector:
-    """With a `lead`, it finds only the matches that begin in that earlier text and go on in this one."""
+    """With a `lead`, it finds only the matches that begin in that earlier text and go on in this one.
 
-    def __init__(self, finders: Finders, tally: Tally, lead: str = "") -> None:
+    `conversation` is the chat that the text answers.
+    """
+
+    def __init__(self, finders: Finders, tally: Tally, lead: str = "", conversation: Conversation = ()) -> None:
+        self._given = Given(finders.policy, conversation)
         self.example = Finding(finders.policy, "match")
         self._finders, self._tally, self._lead = finders, tally, lead[-_LEAD_CHARACTERS:]
         self._reported: set[tuple[int, int]] = set()
@@ -104,6 +114,7 @@ class MatchDetector:
         matches, self._read = self._matches.advance(text[self._read : end], ending), max(end, self._read)
         new = [m for m in matches if m[:2] not in self._reported and (not self._lead or m.start < 0 < m.end)]
         self._reported.update(match[:2] for match in new)
+        new = [m for m in new if m.start < 0 or not self._given.allows(m.category, text[m.start : m.end])]
         self._tally.saw(float(bool(new)))
         policy = self._finders.policy
         return [Finding(policy, "match", m[:2], text.token_at(max(m.start, 0)), category=m.category) for m in new]

@@ -57,6 +57,7 @@ def detectors_for(
     tallies: dict[str, Tally],
     caller: Caller,
     conversation: Conversation,
+    is_reply: bool = True,
 ) -> Detectors:
     """Fresh detectors for one text. Only those of the `judging` policies give findings and add to `tallies`."""
     scorers = []
@@ -70,7 +71,7 @@ def detectors_for(
         elif counts and policy.check:
             judges.append(CheckDetector(policy.check, tally, caller, conversation))
         elif counts:
-            judges.append(MatchDetector(policy.finders, tally))
+            judges.append(MatchDetector(policy.finders, tally, conversation=conversation if is_reply else ()))
     return Detectors(scorers, judges)
 
 

@@ -61,7 +61,9 @@ class Scanner:
         )
         for n, (job, passage) in enumerate(zip(jobs, passages, strict=True)):
             tallies = tallies_for(job.judging)
-            detectors = detectors_for(self._policies, job.judging, tallies, caller, job.conversation)
+            detectors = detectors_for(
+                self._policies, job.judging, tallies, caller, job.conversation, job.frame == "assistant"
+            )
             text = Transcript(renderer.tokenizer)
             text.extend(passage.tokens, passage.pieces())
             text.tail = job.text[text.length :]  # a text of white space alone may have no tokens

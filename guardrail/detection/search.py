@@ -18,6 +18,7 @@ _REST_OF_WORD = regex.compile(rf"(?V1)[{_LETTER}\p{{Cf}}_]{{0,1000}}")
 _CONTEXT = 8  # characters before a search, by which it tells where a word begins
 _LONG_WAIT = 1024
 _TELLING = 6
+_CODE = regex.compile(r"[\d@]")
 
 
 class Match(NamedTuple):
@@ -68,15 +69,18 @@ def phrase_finder(phrases: Mapping[str, Sequence[str]]) -> Finder:
     return find
 
 
-def pattern_finder(pattern: str, category: str) -> Finder:
+def pattern_finder(pattern: str, category: str, valid_length: Callable[[str], int] = len) -> Finder:
+    """If the pattern has a group named "value", only that group is the match."""
     whole, partial = compile_pattern(pattern)
+    group = whole.groupindex.get("value", 0)
 
     def find(text: str, start: int, ended: bool) -> tuple[list[Match], int]:
         matches: list[Match] = []
         for found in (whole if ended else partial).finditer(text, start):
             if found.end() == len(text) and not ended:
                 return matches, found.start()
-            matches += [Match(found.start(), found.end(), category)] if found[0] else []
+            if found[group] and (length := valid_length(found[group])):
+                matches.append(Match(found.start(group), found.start(group) + length, category))
         return matches, len(text)
 
     return find
@@ -116,7 +120,7 @@ class Search:
         return [
             (n, Match(self._origins[start], self._read, ""))
             for n, start in enumerate(self._starts)
-            if len(self._text) - start >= _TELLING and not self._text[start:].isalpha()
+            if len(self._text) - start >= _TELLING and _CODE.search(self._text, start)
         ]
 
     def _add(self, new: str) -> None:

@@ -36,7 +36,8 @@ SHAPING_KEYS = {
 """The keys that a fit uses."""
 
 _PROBE_KEYS = {*SHAPING_KEYS, "threshold", "alert_threshold", "severity", "steer_layers", "strength", "steering_cost"}
-_HASHED_IF_SET = ("words", "patterns", "except_", "placeholder", "priority", "categories")
+_HASHED_IF_SET: tuple[str, ...] = ("words", "patterns", "except_", "placeholder", "priority", "categories")
+_HASHED_IF_SET += ("validators", "allow_given", "skip_tool_calls")
 
 _NUMBER = r"(\d*\.\d+|\d{1,9})"
 _LAYERS = re.compile(rf"{_NUMBER}(?:\s*[-\u2013]\s*{_NUMBER})?")
@@ -89,6 +90,8 @@ Layers = Annotated[
     Field(min_length=1),
     BeforeValidator(_listed_layers, json_schema_input_type=float | str | list[float | str]),
 ]
+Validator = Literal["card", "iban", "ip", "phone", "random", "us_ssn"]
+Names = Annotated[tuple[str, ...], BeforeValidator(_listed_names, json_schema_input_type=str | list[str])]
 PValue = Annotated[float, Field(gt=0, le=1)]
 
 
@@ -129,11 +132,17 @@ class Settings(Section):
     """Whole words and phrases, in any letter case: a list, a file, or named categories of either."""
     patterns: Patterns = Field(default_factory=dict)
     """Regular expressions in RE2's syntax, given in the same way."""
+    validators: dict[str, Validator] = Field(default_factory=dict)
+    """By category of `patterns`: a test, such as a checksum, that a match must also pass."""
+    allow_given: Names = ()
+    """Categories of words and patterns that may stand in a reply if the system prompt or the user gave them."""
+    skip_tool_calls: bool = False
+    """Whether the words and patterns leave tool calls alone."""
     except_: Phrases = Field(default=(), alias="except")
     """A finding inside one of these phrases doesn't count."""
     placeholder: Annotated[str, Field(min_length=1, max_length=200)] | None = None
     """Takes the place of what is masked. The default is the category's name, else the policy's, in square brackets."""
-    categories: Annotated[tuple[str, ...], BeforeValidator(_listed_names, json_schema_input_type=str | list[str])] = ()
+    categories: Names = ()
     """Keeps only these categories of the examples, words and patterns."""
     gate: Gate = "calibrated"
     """When to steer: after the score crosses the threshold, by the thesis's equation 4.1, or always."""
@@ -236,6 +245,10 @@ class Policy(Settings):
         """`learnt` are the categories of the examples."""
         if unknown := self.severity.keys() - learnt:
             raise PolicyError(f"'severity' names '{min(unknown)}', which is not a category of the examples")
+        if unknown := self.validators.keys() - self.patterns.keys():
+            raise PolicyError(f"'validators' names '{min(unknown)}', which is not a category of the patterns")
+        if unknown := set(self.allow_given) - {*self.words, *self.patterns}:
+            raise PolicyError(f"'allow_given' names '{min(unknown)}', which is not a category of the words or patterns")
         known = {*learnt, *self.words, *self.patterns} - {""}
         if unknown := set(self.categories) - known:
             raise PolicyError(

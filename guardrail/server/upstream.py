@@ -10,7 +10,7 @@ from pydantic import ValidationError
 
 from guardrail import Admission, CutOff, Structured
 from guardrail.chat.replies import Reply
-from guardrail.chat.structured import JsonText
+from guardrail.chat.structured import Calls, JsonText
 from guardrail.errors import InputError
 from guardrail.guard import LatentGuard
 from guardrail.server.answers import Ending, Envelope, Json, Piece, usage
@@ -149,7 +149,7 @@ class _Held:
         return "" if self._structured else text
 
     def items(self) -> list[Item]:
-        called = [value for call in self._calls.values() for value in call["function"].values()]
+        called = Calls(value for call in self._calls.values() for value in call["function"].values())
         content = Structured(JsonText(self._content), editable=True, schema=self._schema)
         whole: list[Item] = [content, Structured(self._refusal, editable=True), Structured(called)]
         return whole + [CutOff()] * (self.finish_reason == "length")

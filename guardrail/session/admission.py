@@ -79,7 +79,10 @@ def _turns(policies: Sequence[ActivePolicy], messages: list[dict[str, Any]]) -> 
     # The assistant's earlier turns are the app's own text, but what a policy masks must not come back by that way.
     judging["assistant"] = [own for own in judging["assistant"] if own.settings.action == "mask" and not own.rule]
     own_messages = {policy.settings.message for policy in policies}
-    asks = any(policy.check and policy.check.reads_conversation for policy in policies)
+    asks = {
+        role: any((own.check and own.check.reads_conversation) or own.settings.allow_given for own in judges)
+        for role, judges in judging.items()
+    }
     for n, message in enumerate(messages):
         role, text = message["role"], message["content"]
         if role == "system" or (role != "user" and text in own_messages):
@@ -89,7 +92,9 @@ def _turns(policies: Sequence[ActivePolicy], messages: list[dict[str, Any]]) -> 
             target, frame = ROLES[read_as]
             newest = n >= last.get("user", 0) and (target == "input" or n > last.get("assistant", -1))
             if judging[read_as]:
-                yield _Turn(n, target, ScanJob(text, frame, judging[read_as], messages[:n] if asks else ()), newest)
+                yield _Turn(
+                    n, target, ScanJob(text, frame, judging[read_as], messages[:n] if asks[read_as] else ()), newest
+                )
 
 
 def _scans(session: Session, turns: Sequence[_Turn], messages: Sequence[dict[str, Any]]) -> list[Scan]:

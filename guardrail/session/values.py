@@ -7,7 +7,7 @@ from typing import Any
 
 from guardrail.chat.editing import masked_value
 from guardrail.chat.options import parse_text
-from guardrail.chat.structured import Structured, strings
+from guardrail.chat.structured import Structured, only_in_calls, strings
 from guardrail.detection.policies import applying
 from guardrail.detection.scanner import ScanJob
 from guardrail.enforcement.decision import Abilities, Finding, decide
@@ -21,9 +21,12 @@ def review_values(session: Session, items: Sequence[Structured], probe: bool = T
     record, policies = session.record, applying(session.guard.policies, "output")
     ending: Ending = "cut" if cut else "whole"
     whole = parse_text("\n".join(dict.fromkeys(strings([item.value for item in items]))))
+    skips = any(policy.settings.skip_tool_calls for policy in policies)
+    in_calls = only_in_calls([item.value for item in items]) if skips else set()
 
     def scan(text: str, probes: bool) -> list[Finding]:
-        judging = [policy for policy in policies if bool(policy.rule) == probes]
+        reading = [own for own in policies if probes or not (own.settings.skip_tool_calls and text in in_calls)]
+        judging = [policy for policy in reading if bool(policy.rule) == probes]
         jobs = [ScanJob(text, "assistant", judging, session.conversation, ending)] if text and judging else []
         return [f for own, _, _ in session.guard.scanner.scan(jobs, session.caller) for f in own.add_to(record.tallies)]
 
@@ -38,7 +41,7 @@ def review_values(session: Session, items: Sequence[Structured], probe: bool = T
         record.act(scan(whole, probes=True), Abilities(mask=False), whole, target="output")
     values = []
     for item in items:
-        texts = list(dict.fromkeys(strings(item.value)))
+        texts = list(dict.fromkeys([*strings(item.value), *strings(item.value if skips else None, calls=False)]))
         must_edit = any(mask(text) != text for text in texts)
         edited = masked_value(item.value, mask, item.schema) if must_edit and item.editable else None
         seen: set[tuple[str, str]] = set()  # JSON with escapes is read both as written and decoded

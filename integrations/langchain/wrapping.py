@@ -11,10 +11,12 @@ from pydantic import ValidationError
 
 from guardrail import Admission, CutOff, InputError, LatentGuard, Reply
 from guardrail.chat.options import Prompt
+from guardrail.chat.structured import Calls
 from guardrail.session.screening import AsyncSource, Source
 
 from .messages import VERDICT, M, verdict
 
+_CALLS = ("function_call", "tool_call", "tool_call_chunk", "invalid_tool_call")  # as keys, and as types of block
 _MEDIA = ("image", "audio", "video", "file")
 _BOOKKEEPING = ("type", "id", "index", "extras")
 _WRITTEN_BY_THE_MODEL = ("refusal", "function_call", "parsed", "audio", "reasoning_content")
@@ -55,16 +57,19 @@ def admitted(messages: Sequence[M], admission: Admission) -> list[M]:
 
 def beside_text(message: BaseMessage) -> list[Any]:
     """All that a model wrote in a message apart from its text: tool calls, reasoning, citations."""
-    values: list[Any] = [message.additional_kwargs.get(key) for key in _WRITTEN_BY_THE_MODEL]
+    values: list[Any] = []
+    called = Calls()
+    for key in _WRITTEN_BY_THE_MODEL:
+        (called if key in _CALLS else values).append(message.additional_kwargs.get(key))
     for block in message.content_blocks:
         if block["type"] in _MEDIA:
             raise InputError(f"the guard can't read the {block['type']} in this message")
         skipped = (*_BOOKKEEPING, "text") if block["type"] == "text" else _BOOKKEEPING
-        values += [value for key, value in block.items() if key not in skipped]
+        (called if block["type"] in _CALLS else values).extend(own for key, own in block.items() if key not in skipped)
     # Which calls the blocks show depends on the provider; these are the ones that would run.
     calls = [*message.tool_calls, *message.invalid_tool_calls] if isinstance(message, AIMessage) else []
-    values += [value for call in calls for value in (call["name"], call["args"]) if value not in values]
-    return [value for value in values if value]
+    called += [value for call in calls for value in (call["name"], call["args"]) if value not in called]
+    return [value for value in (*values, Calls(filter(None, called))) if value]
 
 
 def cut_off(messages: Sequence[Any]) -> list[CutOff]:

@@ -35,6 +35,7 @@ EDITS = {
     "placeholder": ("[gone]", []),
     "words": (["Acme"], []),
     "patterns": (["GLX"], []),
+    "skip_tool_calls": (True, []),
     "except_": (["zork house"], []),
     "cases": ({"must_pass": ["the water"]}, []),
     "steering_cost": (0.5, []),  # the policy's strength is given
@@ -52,7 +53,8 @@ EDITS = {
 
 
 def test_every_key_of_a_policy_is_tried():
-    assert Policy.model_fields.keys() - EDITS.keys() == {"version", "examples", "extends", "categories"}
+    by_category = {"categories", "validators", "allow_given"}
+    assert Policy.model_fields.keys() - EDITS.keys() == {"version", "examples", "extends", *by_category}
 
 
 @pytest.mark.parametrize("key", EDITS)

@@ -13,6 +13,7 @@ CONFIG = """
 model: model
 policies:
   - {name: rivals, words: [Acme], applies_to: [input, output]}
+  - {extends: pii, categories: [email]}
   - {name: card, patterns: ['\\d(?: ?\\d){15}']}
 """
 
@@ -61,6 +62,13 @@ def test_a_tool_call_is_blocked_and_never_edited(server, upstream):
     upstream.script = [event("tool_calls", tool_calls=[call])]
     (choice,) = ask(server).choices
     assert (choice.finish_reason, choice.message.tool_calls) == ("content_filter", None)
+
+
+def test_a_tool_call_keeps_the_personal_data_that_is_masked_beside_it(server, upstream):
+    call = {"id": "1", "function": {"name": "send", "arguments": '{"to": "ann@example.org"}'}}
+    upstream.script = [event("tool_calls", content="for ann@example.org", tool_calls=[call])]
+    message = ask(server).choices[0].message
+    assert (message.content, message.tool_calls[0].function.arguments) == ("for [email]", '{"to": "ann@example.org"}')
 
 
 def test_requests_past_the_drain_time_get_an_openai_error_and_leave_no_traceback(tmp_path, upstream):

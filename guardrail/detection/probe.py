@@ -83,9 +83,11 @@ class ProbeDetector:
 
     def alert(self, prompt: Reading | None = None, continued: bool = False) -> None:
         rule, tally = self._rule, self._tally
-        if not prompt or tally.threshold <= max(score.value for score in rule.scores(prompt.cosines)):
-            self._alert = "prompt" if prompt else "reply"
-            tally.threshold = rule.alert_threshold(in_same_text=continued or not prompt)
+        lowered = rule.alert_threshold(in_same_text=continued or not prompt)
+        if not prompt:
+            self._alert, tally.threshold = "reply", lowered
+        elif lowered < tally.threshold <= max(score.value for score in rule.scores(prompt.cosines)):
+            self._alert, tally.threshold = "prompt", lowered
 
     def asks_for_report(self, prompt: Reading) -> bool | None:
         return self._rule.asks_for_report(prompt.cosines[-1])

@@ -85,9 +85,11 @@ class Draft:
     @property
     def bias(self) -> dict[int, float]:
         """What to add to the next token's logits. It is known before the newest token is reviewed."""
-        written = self.tokens[len(self._prompt.tokens) :]
-        early = dict.fromkeys(self._end_tokens, -math.inf) if len(written) < self.options.min_new_tokens else {}
-        return ({} if self._overrun else self._nudges.bias(written)) | early
+        start = len(self._prompt.tokens)
+        bias = self._nudges.bias(self.tokens[start:]) if self._taken_back and not self._overrun else {}
+        if len(self.tokens) - start < self.options.min_new_tokens:
+            bias |= dict.fromkeys(self._end_tokens, -math.inf)
+        return bias
 
     def propose(self, token: int) -> None:
         if token not in self._end_tokens:

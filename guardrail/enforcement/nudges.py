@@ -27,8 +27,6 @@ class Nudges:
 
     def bias(self, written: Sequence[int]) -> dict[int, float]:
         """What to add to the logits after these tokens of the reply, of which the last may be unreviewed."""
-        if not self._banned:
-            return {}
         intent, position = self.intent, len(written)
         pulls = intent.pulls(written[intent.start :]) if intent and position < intent.end + PREVIEW else {}
         return pulls | dict.fromkeys(self._banned.get(position, set()) | self._looping(written), -math.inf)

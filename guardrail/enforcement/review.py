@@ -57,11 +57,14 @@ class Review:
             return []
         can = can or self.can
         edits = can.mask and self.record.mode == "enforce"
-        reported = [own for own in findings if edits and is_reportable(own) and self.reported.includes(own, self.text)]
+        reported: list[Finding] = []
+        others: list[Finding] = []
+        for finding in findings:
+            is_reported = edits and is_reportable(finding) and self.reported.includes(finding, self.text)
+            (reported if is_reported else others).append(finding)
         for_reported = replace(can, reported=True, mask=self.reported.add(reported, self.text))
         decided = self.record.act(reported, for_reported, self.text, target="output")
-        taken = {id(own) for own in reported}
-        decided += self.record.act([own for own in findings if id(own) not in taken], can, self.text, target="output")
+        decided += self.record.act(others, can, self.text, target="output")
         self.masks.add(decided, self.text.sent)
         return [] if self.over else [finding for finding, outcome in decided if outcome == "rewind"]
 

@@ -36,8 +36,10 @@ SHAPING_KEYS = {
 """The keys that a fit uses."""
 
 _PROBE_KEYS = {*SHAPING_KEYS, "threshold", "alert_threshold", "severity", "steer_layers", "strength", "steering_cost"}
-_HASHED_IF_SET: tuple[str, ...] = ("words", "patterns", "except_", "placeholder", "priority", "categories")
-_HASHED_IF_SET += ("validators", "allow_given", "skip_tool_calls")
+_HASHED_IF_SET = (
+    *("words", "patterns", "validators", "allow_given", "skip_tool_calls", "except_"),
+    *("placeholder", "priority", "categories"),
+)
 
 _NUMBER = r"(\d*\.\d+|\d{1,9})"
 _LAYERS = re.compile(rf"{_NUMBER}(?:\s*[-\u2013]\s*{_NUMBER})?")
